@@ -1,0 +1,123 @@
+//! A memory budget. Bytes are reserved before they are used and come back when the reservation is dropped.
+//!
+//! The daemon has one quota from which each job reserves its whole limit; each job has one of its own for its buffers.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::error::{Code, Error, Result};
+
+pub const KIB: u64 = 1 << 10;
+pub const MIB: u64 = 1 << 20;
+pub const GIB: u64 = 1 << 30;
+
+/// The smallest quota that a job can work in.
+pub const MIN_JOB_QUOTA: u64 = 16 * MIB;
+
+#[derive(Clone, Debug)]
+pub struct Quota(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    limit_kib: u32,
+    free_kib: Arc<Semaphore>,
+    used_kib: AtomicU64,
+    peak_kib: AtomicU64,
+}
+
+#[derive(Debug)]
+pub struct Reservation {
+    quota: Quota,
+    permit: OwnedSemaphorePermit,
+}
+
+impl Quota {
+    pub fn new(limit_bytes: u64) -> Self {
+        let limit_kib = u32::try_from(limit_bytes.div_ceil(KIB)).unwrap_or(u32::MAX);
+        let free_kib = Arc::new(Semaphore::new(limit_kib as usize));
+        Self(Arc::new(Shared { limit_kib, free_kib, used_kib: AtomicU64::new(0), peak_kib: AtomicU64::new(0) }))
+    }
+
+    pub fn limit(&self) -> u64 {
+        u64::from(self.0.limit_kib) * KIB
+    }
+
+    pub fn used(&self) -> u64 {
+        self.0.used_kib.load(Relaxed) * KIB
+    }
+
+    pub fn peak(&self) -> u64 {
+        self.0.peak_kib.load(Relaxed) * KIB
+    }
+
+    /// Reserves `bytes` if they are free now.
+    pub fn try_reserve(&self, bytes: u64) -> Option<Reservation> {
+        let permit = self.0.free_kib.clone().try_acquire_many_owned(self.kib(bytes)?).ok()?;
+        Some(self.granted(permit))
+    }
+
+    /// Waits for `bytes`, first come first served. Fails only if they exceed the whole quota.
+    pub async fn reserve(&self, bytes: u64) -> Result<Reservation> {
+        let kib = self.kib(bytes).ok_or_else(|| self.too_small("a buffer", bytes))?;
+        let permit = self.0.free_kib.clone().acquire_many_owned(kib).await.map_err(Error::internal)?;
+        Ok(self.granted(permit))
+    }
+
+    /// Reserves `bytes` that nothing else is going to release, so that waiting would not help.
+    pub fn require(&self, what: &str, bytes: u64) -> Result<Reservation> {
+        self.try_reserve(bytes).ok_or_else(|| self.too_small(what, bytes))
+    }
+
+    fn too_small(&self, what: &str, bytes: u64) -> Error {
+        let (need, limit) = (bytes.div_ceil(MIB), self.limit() / MIB);
+        Error::new(
+            Code::QuotaTooSmall,
+            format!("{what} needs {need} MiB, which the memory limit of {limit} MiB cannot spare"),
+            "Raise --memory-limit (memory_limit in a request).",
+        )
+    }
+
+    fn kib(&self, bytes: u64) -> Option<u32> {
+        u32::try_from(bytes.div_ceil(KIB)).ok().filter(|kib| *kib <= self.0.limit_kib)
+    }
+
+    fn granted(&self, permit: OwnedSemaphorePermit) -> Reservation {
+        let kib = permit.num_permits() as u64;
+        self.0.peak_kib.fetch_max(self.0.used_kib.fetch_add(kib, Relaxed) + kib, Relaxed);
+        Reservation { quota: self.clone(), permit }
+    }
+}
+
+impl Reservation {
+    pub fn bytes(&self) -> u64 {
+        self.permit.num_permits() as u64 * KIB
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.quota.0.used_kib.fetch_sub(self.permit.num_permits() as u64, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn bytes_come_back_on_drop_and_the_peak_stays() {
+        let quota = Quota::new(4 * MIB);
+        let first = quota.reserve(3 * MIB).await.unwrap();
+        assert!(quota.try_reserve(2 * MIB).is_none());
+        drop(first);
+        let _second = quota.try_reserve(2 * MIB).unwrap();
+        assert_eq!((quota.used(), quota.peak()), (2 * MIB, 3 * MIB));
+    }
+
+    #[tokio::test]
+    async fn more_than_the_whole_quota_fails_instead_of_waiting() {
+        assert_eq!(Quota::new(MIB).reserve(2 * MIB).await.unwrap_err().code, Code::QuotaTooSmall);
+    }
+}

@@ -1,0 +1,5 @@
+//! Skeleton.
+
+pub mod overrides;
+pub mod progress;
+pub mod report;

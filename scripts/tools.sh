@@ -1,0 +1,100 @@
+# shellcheck shell=bash
+# Finds or installs the programs that the other scripts need. Source it from the repository's root.
+#
+# Root gets Debian's packages installed. Anyone else gets them unpacked into the cache directory, where programs
+# from conda-forge go too if micromamba is there.
+
+declare -A sources=(
+    [mariadbd]='apt mariadb-server-core mariadb-client-core'
+    [mariadb]='apt mariadb-client-core'
+    [python3]='apt python3'
+    [shellcheck]='apt shellcheck'
+    [node]='apt nodejs'
+    [npm]='apt npm'
+    [chromium]='apt chromium'
+    [mysqld]='conda mysql-server=8.4'
+    [grpcurl]='conda grpcurl'
+    [buf]='conda buf'
+    [minio]='conda minio-server'
+)
+
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/redoubt-dev
+debs=$cache/debian
+PATH=$PATH:/usr/sbin:$cache/bin:$debs/usr/bin:$debs/usr/sbin
+
+use_unpacked_libraries() {
+    local libraries
+    libraries=$debs/usr/lib/$(uname -m)-linux-gnu:$debs/lib/$(uname -m)-linux-gnu
+    if [[ -d $debs/usr && ${LD_LIBRARY_PATH:-} != *"$libraries"* ]]; then
+        export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$libraries
+    fi
+}
+use_unpacked_libraries
+
+# Prints where the tool is, and gives the test kit the same answer.
+locate() {
+    local variable=REDOUBT_TEST_${1^^} path
+    variable=${variable//-/_}
+    if [[ -n ${!variable:-} ]]; then
+        echo "${!variable}"
+        return
+    fi
+    while read -r path; do
+        # MariaDB installs itself under MySQL's name too.
+        if [[ $1 != mysqld || $("$path" --version) != *MariaDB* ]]; then
+            echo "$path"
+            return
+        fi
+    done < <(type -ap "$1")
+    return 1
+}
+
+install_apt() {
+    type -p apt-get >/dev/null || return
+    if ((EUID == 0)); then
+        apt-get -qq update && DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "$@"
+        return
+    fi
+    local deb apt=(apt-get -qq -o "Dir::State::Lists=$debs/lists" -o "Dir::Cache=$debs/cache" -o Debug::NoLocking=1)
+    mkdir -p "$debs/lists/partial" "$debs/cache/archives/partial"
+    "${apt[@]}" update && "${apt[@]}" install --download-only --no-install-recommends "$@" || return
+    for deb in "$debs"/cache/archives/*.deb; do
+        dpkg-deb --extract "$deb" "$debs" && rm "$deb" || return
+    done
+    use_unpacked_libraries
+}
+
+# Only the tool itself goes on PATH: an environment brings programs that would hide the system's.
+install_conda() {
+    type -p micromamba >/dev/null || return
+    micromamba create --quiet --yes --prefix "$cache/conda/$tool" --override-channels --channel conda-forge "$@" &&
+        mkdir -p "$cache/bin" && ln -sf "$cache/conda/$tool/bin/$tool" "$cache/bin/"
+}
+
+declare -A tried=()
+
+# Succeeds if the tool is there or can be installed.
+have() {
+    local tool=$1 source
+    locate "$tool" >/dev/null && return
+    [[ -z ${tried[$tool]:-} ]] || return
+    tried[$tool]=1
+    read -ra source <<<"${sources[$tool]}"
+    echo "Installing $tool (${source[*]})" >&2
+    "install_${source[0]}" "${source[@]:1}" >/dev/null </dev/null && locate "$tool" >/dev/null
+}
+
+need() {
+    local tool
+    for tool; do
+        have "$tool" && continue
+        echo "Cannot find or install $tool (${sources[$tool]}). Install it, put it on PATH, and try again." >&2
+        exit 1
+    done
+}
+
+# The tool behind a --server option.
+need_server() {
+    if [[ " $* " == *[\ =,]mysql[\ ,]* ]]; then need mysqld; fi
+    need mariadbd
+}

@@ -34,6 +34,7 @@
 //! | `REDOUBT_TEST_SINK_URI` | An empty outside server to use in place of both |
 
 mod fixture;
+pub mod history;
 pub mod log;
 mod process;
 mod product;
@@ -41,6 +42,7 @@ mod proxy;
 mod runtime;
 mod server;
 mod sql;
+pub mod workload;
 
 pub use fixture::Fixture;
 pub use process::{Process, cache_dir, free_port, scratch_dir, tool, wait_until};

@@ -23,6 +23,8 @@ const READS_IN_FLIGHT: usize = 1024;
 /// What happens to one request and its connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
+    /// Nothing: for a trigger that only watches.
+    Pass,
     /// Both sides are closed, and the request is lost.
     Cut,
     /// The request arrives this much later.
@@ -94,7 +96,7 @@ impl Shared {
             (None, Some((rng, chance, faults))) => (rng.f64() < *chance).then(|| faults[rng.usize(..faults.len())])?,
             (None, None) => return None,
         };
-        self.faults.fetch_add(1, SeqCst);
+        self.faults.fetch_add(u64::from(fault != Fault::Pass), SeqCst);
         Some(fault)
     }
 
@@ -293,7 +295,7 @@ async fn requests(
             Some(Fault::Hold) => shared.until(|orders| orders.releases > releases).await,
             Some(Fault::Stall(time)) => sleep(time).await,
             Some(Fault::DropReply) => drop_reply.store(true, SeqCst),
-            Some(Fault::CutAfter) | None => {}
+            Some(Fault::CutAfter | Fault::Pass) | None => {}
         }
         server.write_all(&seen[new..]).await?;
         if fault == Some(Fault::CutAfter) {

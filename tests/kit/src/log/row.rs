@@ -44,8 +44,10 @@ macro_rules! values_from {
 
 values_from! {
     i32, i64, u32, u64, usize => |n| Value::Int(n as i128);
-    f32, f64 => |x| Value::Float(f64::from(x));
-    &str, String, &[u8], Vec<u8> => |bytes| Value::Bytes(Vec::from(bytes));
+    f32 => |x| Value::Float(f64::from(x));
+    f64 => Value::Float;
+    &str, String, &[u8] => |bytes| Value::Bytes(Vec::from(bytes));
+    Vec<u8> => Value::Bytes;
 }
 
 impl<const N: usize> From<&[u8; N]> for Value {

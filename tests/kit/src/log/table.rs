@@ -82,7 +82,7 @@ impl Column {
         matches!(self.code, 15 | 249..=254)
     }
 
-    pub(super) fn logs_unsigned(&self) -> bool {
+    pub(crate) fn logs_unsigned(&self) -> bool {
         matches!(self.code, code::ENUM | code::SET) || self.unsigned && self.code != code::YEAR
     }
 }

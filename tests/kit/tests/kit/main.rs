@@ -1,4 +1,6 @@
 //! Tests of the kit itself.
 
+mod history;
 mod tools;
+mod workload;
 mod writer;

@@ -1,8 +1,8 @@
 # shellcheck shell=bash
 # Finds or installs the programs that the other scripts need. Source it from the repository's root.
 #
-# Root gets Debian's packages installed. Anyone else gets them unpacked into the cache directory, where programs
-# from conda-forge go too if micromamba is there.
+# Only root's `apt` packages change the system. Everything else goes into the cache directory, which can be deleted
+# at any time. `conda` needs micromamba on PATH.
 
 declare -A sources=(
     [mariadbd]='apt mariadb-server-core mariadb-client-core'
@@ -12,15 +12,27 @@ declare -A sources=(
     [node]='apt nodejs'
     [npm]='apt npm'
     [chromium]='apt chromium'
+    [curl]='apt curl'
+    [openssl]='apt openssl'
+    [script]='apt bsdutils'
+    [prometheus]='deb prometheus'
+    [promtool]='deb promtool'
     [mysqld]='conda mysql-server=8.4'
     [grpcurl]='conda grpcurl'
     [buf]='conda buf'
     [minio]='conda minio-server'
+    [helm]='conda kubernetes-helm'
+    [kubectl]='conda kubernetes-client'
+    [kube-apiserver]='conda kubernetes-server'
+    [etcd]='conda etcd'
+    [go]='conda go-nocgo'
+    [azurite-blob]='npm azurite@3.37.0'
+    [fake-gcs-server]='go github.com/fsouza/fake-gcs-server@v1.56.1'
 )
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/redoubt-dev
 debs=$cache/debian
-PATH=$PATH:/usr/sbin:$cache/bin:$debs/usr/bin:$debs/usr/sbin
+PATH=$PATH:/usr/sbin:$cache/bin:$cache/npm/node_modules/.bin:$debs/usr/bin:$debs/usr/sbin
 
 use_unpacked_libraries() {
     local libraries
@@ -31,7 +43,7 @@ use_unpacked_libraries() {
 }
 use_unpacked_libraries
 
-# Prints where the tool is, and gives the test kit the same answer.
+# Prints where the tool is, looking as the test kit does.
 locate() {
     local variable=REDOUBT_TEST_${1^^} path
     variable=${variable//-/_}
@@ -53,8 +65,14 @@ install_apt() {
     type -p apt-get >/dev/null || return
     if ((EUID == 0)); then
         apt-get -qq update && DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "$@"
-        return
+    else
+        install_deb "$@"
     fi
+}
+
+# Unpacks the packages and whatever they lack. That needs no rights, and starts no service.
+install_deb() {
+    type -p apt-get >/dev/null || return
     local deb apt=(apt-get -qq -o "Dir::State::Lists=$debs/lists" -o "Dir::Cache=$debs/cache" -o Debug::NoLocking=1)
     mkdir -p "$debs/lists/partial" "$debs/cache/archives/partial"
     "${apt[@]}" update && "${apt[@]}" install --download-only --no-install-recommends "$@" || return
@@ -69,6 +87,14 @@ install_conda() {
     type -p micromamba >/dev/null || return
     micromamba create --quiet --yes --prefix "$cache/conda/$tool" --override-channels --channel conda-forge "$@" &&
         mkdir -p "$cache/bin" && ln -sf "$cache/conda/$tool/bin/$tool" "$cache/bin/"
+}
+
+install_npm() {
+    have node && have npm && npm install --ignore-scripts --no-audit --no-fund --prefix "$cache/npm" "$@"
+}
+
+install_go() {
+    have go && GOBIN=$cache/bin go install "$@"
 }
 
 declare -A tried=()

@@ -1,0 +1,12 @@
+//! Kills, freezes, network faults and target restarts never change the result.
+
+mod harness;
+mod random;
+mod resume;
+mod writers;
+
+use redoubt_kit::Product;
+
+fn redoubt() -> Product {
+    Product::at(env!("CARGO_BIN_EXE_redoubt"))
+}

@@ -3,7 +3,9 @@
 //! The supported interfaces are the `redoubt` command and its gRPC API. The library exists to serve the binary.
 
 mod change;
+mod ddl;
 mod error;
+mod filter;
 mod ledger;
 mod quota;
 mod recover;

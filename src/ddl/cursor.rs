@@ -158,8 +158,17 @@ impl<'a> Cursor<'a> {
         Ok(name)
     }
 
+    pub fn schema_name(&mut self) -> Result<String, String> {
+        let (start, name) = (self.at, self.name()?);
+        self.text.names.borrow_mut().push((start..self.at, TableName::of_schema(&name)));
+        Ok(name)
+    }
+
     pub fn table_name(&mut self, default_schema: &str) -> Result<TableName, String> {
-        let first = self.name()?;
-        Ok(if self.eat(".") { TableName::new(first, self.name()?) } else { TableName::new(default_schema, first) })
+        let (start, first) = (self.at, self.name()?);
+        let name =
+            if self.eat(".") { TableName::new(first, self.name()?) } else { TableName::new(default_schema, first) };
+        self.text.names.borrow_mut().push((start..self.at, name.clone()));
+        Ok(name)
     }
 }

@@ -114,6 +114,7 @@ impl<'a> Draft<'a> {
             let bytes = edit.instead.as_ref().map_or(self.text.bytes(at), |text| text.as_bytes());
             let spaced = match bytes {
                 b"," | b")" => false,
+                b"." if sql.ends_with(b"`") => false,
                 // Two minus signs and a space would start a comment.
                 b"-" if sql.ends_with(b"-") => true,
                 _ => !sql.is_empty() && end != Some(token.bytes.start),

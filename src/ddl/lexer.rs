@@ -3,8 +3,10 @@
 //! TiDB runs the inside of `/*! */` whatever version it names, and of `/*T! */`; both yield tokens. Every other
 //! comment, MariaDB's `/*M! */` among them, is white space. Strings may hold any bytes.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ops::Range;
+
+use crate::change::TableName;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -35,6 +37,8 @@ pub struct Text<'a> {
     pub tokens: Vec<Token>,
     /// Set once double quotes are met where only a name can stand. All of them then enclose names.
     pub ansi_quotes: Cell<bool>,
+    /// The tokens that have been read as names of tables and schemas.
+    pub names: RefCell<Vec<(Range<usize>, TableName)>>,
 }
 
 impl<'a> Text<'a> {
@@ -57,7 +61,7 @@ impl<'a> Text<'a> {
         }
         match open.pop() {
             Some(opening) => Err(format!("the `(` at byte {} is never closed", tokens[opening].bytes.start)),
-            None => Ok(Self { sql, tokens, ansi_quotes: Cell::new(false) }),
+            None => Ok(Self { sql, tokens, ansi_quotes: Cell::new(false), names: RefCell::default() }),
         }
     }
 

@@ -4,6 +4,7 @@
 //! whose tables cannot be found is an error, never a guess.
 
 mod alter;
+mod amend;
 mod column;
 mod cursor;
 mod definition;

@@ -43,6 +43,8 @@ pub struct Outline {
     pub lists: Vec<Vec<Span>>,
     /// If no token is left from here on, the statement does nothing.
     pub body: usize,
+    /// For a new table that takes its schema's collation, the `)` after its columns.
+    pub inherits_collation: Option<usize>,
 }
 
 pub struct Parser<'a> {
@@ -56,6 +58,7 @@ pub fn outline(text: &Text, default_schema: &str) -> Result<(Action, Outline), S
     Ok((action, parser.outline))
 }
 
+pub const CHARSET: &[&str] = &["CHARACTER SET", "CHAR SET", "CHARSET"];
 const SCHEMA: &[&str] = &["DATABASE", "SCHEMA"];
 const TABLE: &[&str] = &["TABLE", "TABLES"];
 
@@ -115,7 +118,7 @@ impl Parser<'_> {
         let start = cursor.at;
         if cursor.eat_any(SCHEMA) {
             let if_not_exists = cursor.eat("IF NOT EXISTS");
-            let name = cursor.name()?;
+            let name = cursor.schema_name()?;
             self.mark(Part::NewSchemaOptions(cursor.rest()));
             return Ok(Action::CreateSchema { name, if_not_exists });
         }
@@ -150,7 +153,8 @@ impl Parser<'_> {
         let mut reads = Vec::new();
         let group = cursor.group();
         let mut like = group.unwrap_or(cursor);
-        if like.eat("LIKE") {
+        let is_defined = !like.eat("LIKE");
+        if !is_defined {
             reads.push(like.table_name(self.default_schema)?);
             cursor = if group.is_some() { cursor } else { like };
         } else {
@@ -172,6 +176,9 @@ impl Parser<'_> {
             cursor.end = partitioning.at;
         }
         self.list(cursor);
+        if is_defined && cursor.find(CHARSET).or(cursor.find(&["COLLATE"])).is_none() {
+            self.outline.inherits_collation = Some(cursor.at - 1);
+        }
         self.mark(Part::Options(cursor.rest()));
         Ok(Action::CreateTable { name, if_not_exists, reads })
     }
@@ -194,7 +201,7 @@ impl Parser<'_> {
         if cursor.eat_any(SCHEMA) {
             let options = ["DEFAULT", "CHARACTER SET", "CHAR SET", "CHARSET =", "COLLATE", "PLACEMENT POLICY", "SET"];
             let unnamed = cursor.is_any(&options) || (cursor.is("CHARSET") && cursor.rest().len() == 2);
-            let name = if unnamed { self.default_schema.to_owned() } else { cursor.name()? };
+            let name = if unnamed { self.default_schema.to_owned() } else { cursor.schema_name()? };
             self.outline.body = cursor.at;
             self.mark(Part::Options(cursor.rest()));
             return Ok(Action::AlterSchema(name));
@@ -213,7 +220,7 @@ impl Parser<'_> {
     fn drop(&mut self, mut cursor: Cursor) -> Result<Action, String> {
         if cursor.eat_any(SCHEMA) {
             cursor.eat("IF EXISTS");
-            let name = cursor.name()?;
+            let name = cursor.schema_name()?;
             return cursor.expect_end().map(|()| Action::DropSchema(name));
         }
         if cursor.eat("INDEX") {

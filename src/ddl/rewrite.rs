@@ -5,7 +5,7 @@
 use super::cursor::Cursor;
 use super::draft::Draft;
 use super::lexer::{Kind, Text};
-use super::outline::{Outline, Part, outline};
+use super::outline::{CHARSET, Outline, Part, outline};
 use super::{Action, Dialect, Flavor, Rewritten, Statement};
 use crate::change::quote;
 
@@ -14,8 +14,6 @@ pub const MARIADB_SPELLING: &str = "MariaDB spells it differently";
 const PLACEMENT: &str = "placement policies belong to the source cluster";
 const TTL_OFF: &str = "the log already holds the source's TTL deletes";
 const DEFAULT_COLLATION: &str = "TiDB's default differs from the target's";
-
-const CHARSET: &[&str] = &["CHARACTER SET", "CHAR SET", "CHARSET"];
 
 /// Options of the form `NAME [=] value`.
 #[rustfmt::skip]

@@ -149,3 +149,38 @@ fn each_change_has_one_note() {
         ["dropped CLUSTERED: only TiDB has it", "dropped AUTO_ID_CACHE = 1: only TiDB has it"]
     );
 }
+
+fn for_mysql(statement: &Statement) -> String {
+    String::from_utf8(rewrite(statement, plain(Flavor::MySql)).sql.unwrap()).unwrap()
+}
+
+#[test]
+fn only_names_of_tables_and_schemas_are_respelled() {
+    let lower = |name: &TableName| TableName::new(name.schema.to_lowercase(), name.table.to_lowercase());
+    let cases = [
+        (
+            "ALTER TABLE S.T ADD T INT, ADD FOREIGN KEY (T) REFERENCES p (T)",
+            "ALTER TABLE `s`.`t` ADD T INT, ADD FOREIGN KEY (T) REFERENCES `s`.`p` (T)",
+        ),
+        ("CREATE TABLE t LIKE U", "CREATE TABLE t LIKE `db`.`u`"),
+        ("DROP DATABASE S", "DROP DATABASE `s`"),
+        ("ALTER TABLE \"T\" ADD g INT AS (\"n\")", "ALTER TABLE `db`.`t` ADD g INT AS (`n`)"),
+    ];
+    for (sql, expected) in cases {
+        let respelled = one(sql).respelled("db", lower).unwrap();
+        assert_eq!(respelled.tables(), one(sql).tables().iter().map(lower).collect::<Vec<_>>());
+        assert_eq!(for_mysql(&respelled), expected);
+    }
+}
+
+#[test]
+fn only_a_table_that_would_inherit_gets_tidbs_charset() {
+    let amended = |sql| for_mysql(&one(sql).with_tidb_charset());
+    assert_eq!(
+        amended("CREATE TABLE t (a TEXT)COMMENT ''"),
+        "CREATE TABLE t (a TEXT) CHARSET utf8mb4 COLLATE utf8mb4_bin COMMENT ''"
+    );
+    for sql in ["CREATE TABLE t LIKE u", "CREATE TABLE t (a TEXT) COLLATE gbk_bin", "ALTER TABLE t ADD a TEXT"] {
+        assert_eq!(amended(sql), sql);
+    }
+}

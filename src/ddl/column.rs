@@ -3,7 +3,7 @@
 use super::Flavor;
 use super::cursor::Cursor;
 use super::lexer::Kind;
-use super::rewrite::{MARIADB_SPELLING, Rewriter, TIDB_ONLY};
+use super::rewrite::{IGNORED_BY_TIDB, MARIADB_SPELLING, Rewriter, TIDB_ONLY};
 
 /// The functions that may stand after DEFAULT without parentheses everywhere.
 const NOW: &[&str] = &["CURRENT_TIMESTAMP", "NOW (", "LOCALTIME", "LOCALTIMESTAMP"];
@@ -87,6 +87,8 @@ impl Rewriter<'_> {
                 self.draft.drop(start..place.at, "only TiDB has it, so new rows will need an explicit value");
             } else if place.eat_any(&["CLUSTERED", "NONCLUSTERED", "GLOBAL", "LOCAL"]) {
                 self.draft.drop(start..place.at, TIDB_ONLY);
+            } else if place.eat_any(&["COLUMN_FORMAT", "STORAGE"]) {
+                self.draft.drop(start..place.skipped().at, IGNORED_BY_TIDB);
             } else if self.dialect.flavor != Flavor::MariaDb {
                 continue;
             } else if generated && place.eat_any(&["NOT NULL", "NULL"]) {

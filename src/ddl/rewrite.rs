@@ -11,6 +11,7 @@ use crate::change::quote;
 
 pub const TIDB_ONLY: &str = "only TiDB has it";
 pub const MARIADB_SPELLING: &str = "MariaDB spells it differently";
+pub const IGNORED_BY_TIDB: &str = "TiDB ignores it, and the target may refuse it";
 const PLACEMENT: &str = "placement policies belong to the source cluster";
 const TTL_OFF: &str = "the log already holds the source's TTL deletes";
 const DEFAULT_COLLATION: &str = "TiDB's default differs from the target's";
@@ -21,6 +22,12 @@ const TIDB_OPTIONS: &[&str] = &[
     "AFFINITY", "AUTO_ID_CACHE", "AUTO_RANDOM_BASE", "FORCE AUTO_RANDOM_BASE", "PRE_SPLIT_REGIONS", "SHARD_ROW_ID_BITS",
     "STATS_BUCKETS", "STATS_COL_CHOICE", "STATS_COL_LIST", "STATS_SAMPLE_RATE", "STATS_TOPN", "TTL_ENABLE",
     "TTL_JOB_INTERVAL",
+];
+
+#[rustfmt::skip]
+const TIDB_INDEX_OPTIONS: &[&str] = &[
+    "ADD_COLUMNAR_REPLICA_ON_DEMAND", "CLUSTERED", "GLOBAL", "LOCAL", "NONCLUSTERED", "WITH PARSER MULTILINGUAL",
+    "WITH PARSER STANDARD",
 ];
 
 /// The collations that TiDB has and MariaDB 10 lacks, each with the one that compares alike.
@@ -150,11 +157,16 @@ impl Rewriter<'_> {
             if cursor.value() != "innodb" {
                 self.draft.drop(start..cursor.at, "TiDB ignores it, and a recovery needs transactions");
             }
-        } else if cursor.eat_any(&["ENCRYPTION", "DEFAULT ENCRYPTION"]) {
-            cursor.value();
-            if self.dialect.flavor == Flavor::MariaDb {
-                self.draft.drop(start..cursor.at, "TiDB ignores it and MariaDB does not have it");
+        } else if cursor.eat("ROW_FORMAT") {
+            if !["default", "dynamic", "compact", "redundant", "compressed"].contains(&cursor.value().as_str()) {
+                self.draft.drop(start..cursor.at, IGNORED_BY_TIDB);
             }
+        } else if cursor.eat_any(&["TABLESPACE", "DATA DIRECTORY", "INDEX DIRECTORY"])
+            || (self.dialect.flavor == Flavor::MariaDb
+                && cursor.eat_any(&["ENCRYPTION", "DEFAULT ENCRYPTION", "COMPRESSION"]))
+        {
+            cursor.value();
+            self.draft.drop(start..cursor.at, IGNORED_BY_TIDB);
         } else {
             cursor.skip();
         }
@@ -177,7 +189,7 @@ impl Rewriter<'_> {
     fn index_options(&mut self, mut cursor: Cursor) {
         while !cursor.is_done() {
             let start = cursor.at;
-            if cursor.eat_any(&["CLUSTERED", "NONCLUSTERED", "GLOBAL", "LOCAL", "ADD_COLUMNAR_REPLICA_ON_DEMAND"]) {
+            if cursor.eat_any(TIDB_INDEX_OPTIONS) {
                 self.draft.drop(start..cursor.at, TIDB_ONLY);
             } else if cursor.eat("PRE_SPLIT_REGIONS") {
                 skip_value(&mut cursor);

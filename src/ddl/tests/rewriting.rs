@@ -29,6 +29,8 @@ fn tidb_clauses_go_but_not_names_and_strings_that_look_like_them() {
                      (ttl) (PARTITION p)",
                 ),
                 ("CREATE TABLE c (a INT) /*T![new_thing] X = 1 */ ENGINE=MyISAM", "CREATE TABLE c (a INT)"),
+                ("CREATE TABLE c (a INT STORAGE DISK) ROW_FORMAT=FIXED DATA DIRECTORY '/x'", "CREATE TABLE c (a INT)"),
+                ("ALTER TABLE t ADD FULLTEXT (a) WITH PARSER standard", "ALTER TABLE t ADD FULLTEXT (a)"),
                 ("ALTER TABLE t ADD c INT AFTER clustered", "ALTER TABLE t ADD c INT AFTER clustered"),
                 ("ALTER TABLE t AUTO_ID_CACHE 1, ADD c INT, LOCK=NONE", "ALTER TABLE t ADD c INT"),
                 ("ALTER TABLE t FORCE AUTO_INCREMENT = 5", "ALTER TABLE t AUTO_INCREMENT = 5"),

@@ -42,6 +42,7 @@ mod proxy;
 mod runtime;
 mod server;
 mod sql;
+mod tidb;
 pub mod workload;
 
 pub use fixture::Fixture;
@@ -51,3 +52,4 @@ pub use proxy::{Fault, Proxy, Trigger};
 pub use runtime::block_on;
 pub use server::{Flavour, Lease, Server, on_each_flavour};
 pub use sql::{Db, Dump, quote_name};
+pub use tidb::{Job, TiDb, Variables};

@@ -3,11 +3,18 @@
 //! The supported interfaces are the `redoubt` command and its gRPC API. The library exists to serve the binary.
 
 mod change;
+mod cli;
 mod ddl;
 mod error;
 mod filter;
+mod jobs;
 mod ledger;
 mod quota;
 mod recover;
 mod replay;
 mod retry;
+mod server;
+mod settings;
+mod telemetry;
+
+pub use cli::run;

@@ -1,0 +1,166 @@
+//! The flags of a job. They become an API request even when no daemon is involved, so each one has a field.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+
+use crate::change::Position;
+use crate::error::{Error, Result};
+use crate::server::api::{answers, pb};
+
+#[derive(Args)]
+pub struct JobFlags {
+    /// Run every check and write nothing at all
+    #[arg(long, conflicts_with = "verify_only")]
+    dry_run: bool,
+    /// After writing, read every touched key back and compare it with the log
+    #[arg(long)]
+    verify: bool,
+    /// Only compare the target with the log, as `redoubt verify` does
+    #[arg(long)]
+    verify_only: bool,
+    /// Put the values of the first rows that differ into the report
+    #[arg(long)]
+    show_rows: bool,
+    /// A changefeed's TOML file, of which the [filter] section is used
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Finish by recording the point reached in tidb_cdc.syncpoint_v1
+    #[arg(long)]
+    syncpoint: bool,
+    /// The ticdc_cluster_id of the syncpoint [default: default]
+    #[arg(long, value_name = "ID")]
+    cluster_id: Option<String>,
+    #[command(flatten)]
+    choices: Choices,
+}
+
+// The flags that `jobs resume` takes too.
+#[derive(Args)]
+pub struct Choices {
+    /// NAME or KEYSPACE/NAME, when the storage holds several changefeeds
+    #[arg(long, value_name = "NAME")]
+    changefeed: Option<String>,
+    /// Stop at this TSO, or RFC 3339 time with a zone [default: the end of the log]
+    #[arg(long, value_name = "POINT")]
+    until: Option<Position>,
+    /// A TiCDC table rule such as 'shop.*' or '!shop.tmp_*', or @FILE of rules; may be repeated
+    #[arg(long, value_name = "RULE")]
+    filter: Vec<String>,
+    /// Overrule a guard, spelled as its refusal says; may be repeated
+    #[arg(long = "override", value_name = "GUARD[:SUBJECT]")]
+    overrides: Vec<String>,
+    /// Leave out the DDL with this commit ts; may be repeated
+    #[arg(long = "skip-ddl", value_name = "TS", value_delimiter = ',')]
+    skip_ddls: Vec<u64>,
+    /// Run SQL in place of the DDL with this commit ts; may be repeated
+    #[arg(long = "replace-ddl", value_name = "TS=SQL")]
+    replace_ddls: Vec<String>,
+    /// Keep nothing on the target, and so give up resuming and fencing
+    #[arg(long)]
+    no_ledger: bool,
+    /// Write no more rows than this in a second; 0 sets no limit
+    #[arg(long, value_name = "ROWS")]
+    max_rows_per_second: Option<u64>,
+    /// How long to retry a fault of the storage or the target [default: 10m]
+    #[arg(long, value_name = "DURATION")]
+    retry_deadline: Option<String>,
+    #[command(flatten)]
+    pub resources: Resources,
+}
+
+#[derive(Args)]
+pub struct Resources {
+    /// A size such as 256MiB, or a bare number of GiB [default: 1GiB, or less in a small container]
+    #[arg(long, value_name = "SIZE")]
+    memory_limit: Option<String>,
+    /// Where to spill what does not fit in memory. Nothing that is in it is touched
+    #[arg(long, value_name = "DIR")]
+    pub tmp_dir: Option<String>,
+}
+
+impl Resources {
+    /// Upstream's bare number is a hint that it caps at what the machine has.
+    pub fn is_hint(&self) -> bool {
+        self.memory_limit.as_ref().is_some_and(|text| text.parse::<f64>().is_ok())
+    }
+
+    /// With a unit, or empty.
+    pub fn memory_limit(&self) -> String {
+        self.memory_limit.clone().unwrap_or_default() + if self.is_hint() { "GiB" } else { "" }
+    }
+}
+
+impl JobFlags {
+    pub fn resources(&self) -> &Resources {
+        &self.choices.resources
+    }
+
+    /// Without the storage and the target.
+    pub fn request(&self) -> Result<pb::StartApplyRequest> {
+        let choices = self.choices.request()?;
+        Ok(pb::StartApplyRequest {
+            dry_run: self.dry_run,
+            verify: self.verify,
+            verify_only: self.verify_only,
+            show_rows: self.show_rows,
+            config: self.config.as_deref().map(|path| read("config", path)).transpose()?.unwrap_or_default(),
+            syncpoint: self.syncpoint,
+            cluster_id: self.cluster_id.clone().unwrap_or_default(),
+            changefeed: choices.changefeed,
+            until: choices.until,
+            filter: choices.filter,
+            overrides: choices.overrides,
+            skip_ddls: choices.skip_ddls,
+            replace_ddls: choices.replace_ddls,
+            no_ledger: choices.no_ledger,
+            max_rows_per_second: choices.max_rows_per_second.unwrap_or_default(),
+            retry_deadline: choices.retry_deadline,
+            memory_limit: choices.memory_limit,
+            tmp_dir: choices.tmp_dir,
+            ..Default::default()
+        })
+    }
+}
+
+impl Choices {
+    /// Without the job id.
+    pub fn request(&self) -> Result<pb::ResumeRequest> {
+        let until = self.until.map(|until| match until {
+            Position::Tso(tso) => pb::Position { tso: Some(tso.0), ..Default::default() },
+            Position::Time(time) => pb::Position { time: Some(answers::time(time)), ..Default::default() },
+        });
+        Ok(pb::ResumeRequest {
+            job_id: String::new(),
+            changefeed: self.changefeed.clone().unwrap_or_default(),
+            until,
+            filter: crate::filter::expand_imports(&self.filter)?,
+            overrides: self.overrides.clone(),
+            skip_ddls: self.skip_ddls.clone(),
+            replace_ddls: pairs("replace_ddls", "TS=SQL, with the DDL's commit ts", &self.replace_ddls)?,
+            no_ledger: self.no_ledger,
+            max_rows_per_second: self.max_rows_per_second,
+            retry_deadline: self.retry_deadline.clone().unwrap_or_default(),
+            memory_limit: self.resources.memory_limit(),
+            tmp_dir: self.resources.tmp_dir.clone().unwrap_or_default(),
+        })
+    }
+}
+
+pub fn pairs<K: std::str::FromStr + Ord>(field: &str, form: &str, texts: &[String]) -> Result<BTreeMap<K, String>> {
+    let mut pairs = BTreeMap::new();
+    for text in texts {
+        let pair = text.split_once('=').and_then(|(key, value)| Some((key.trim().parse().ok()?, value.to_owned())));
+        let (key, value) = pair.ok_or_else(|| Error::invalid(field, format_args!("write {form}")))?;
+        if pairs.insert(key, value).is_some() {
+            return Err(Error::invalid(field, "has two values for one key"));
+        }
+    }
+    Ok(pairs)
+}
+
+pub fn read(field: &str, path: &Path) -> Result<String> {
+    std::fs::read_to_string(path)
+        .map_err(|error| Error::invalid(field, format_args!("cannot read {}: {error}", path.display())))
+}

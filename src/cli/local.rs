@@ -1,0 +1,228 @@
+//! The commands that run the engine in this process.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use secrecy::SecretString;
+use serde_json::json;
+use tracing::Instrument;
+
+use super::args::{Apply, Ledger, LogFlags};
+use super::flags::Resources;
+use super::output::{Watcher, say, say_json, to_json};
+use super::{Failure, Outcome, conclude, signals};
+use crate::error::Result;
+use crate::jobs::{self, Job, State};
+use crate::quota::{GIB, Quota};
+use crate::recover::{self, Context, LedgerView, LogRequest};
+use crate::replay::progress::Progress;
+use crate::server::api::answers::{self, Rows};
+use crate::server::api::{pb, requests};
+use crate::settings::memory::default_quota;
+use crate::settings::units::format_size;
+use crate::telemetry;
+
+const SAMPLE_EVERY: Duration = Duration::from_millis(200);
+
+fn context(job_id: &str, resources: &Resources) -> Result<Context> {
+    let memory_limit = match requests::memory_limit(&resources.memory_limit())? {
+        Some(bytes) if !resources.is_hint() => bytes,
+        wanted => default_quota(wanted.unwrap_or(GIB)),
+    };
+    Ok(Context {
+        holder: jobs::holder(job_id),
+        scratch_dir: resources.tmp_dir.as_ref().filter(|dir| !dir.is_empty()).map_or_else(scratch_dir, PathBuf::from),
+        progress: Progress::new(Quota::new(memory_limit)),
+        cancel: signals::stop_requested(),
+    })
+}
+
+/// `/tmp` is often held in memory, which would defeat spilling.
+fn scratch_dir() -> PathBuf {
+    let on_disk =
+        std::env::var_os("TMPDIR").is_none() && rustix::fs::access("/var/tmp", rustix::fs::Access::WRITE_OK).is_ok();
+    if on_disk { "/var/tmp".into() } else { std::env::temp_dir() }
+}
+
+fn user() -> String {
+    std::env::var("USER").unwrap_or_else(|_| format!("uid {}", rustix::process::getuid().as_raw()))
+}
+
+/// Runs `work` and shows its progress as that of `job`.
+async fn watched<T: Send + 'static>(
+    job: &mut Job,
+    progress: &Progress,
+    mut watcher: Option<Watcher>,
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    let mut work = std::pin::pin!(jobs::supervised(work));
+    loop {
+        if let Ok(outcome) = tokio::time::timeout(SAMPLE_EVERY, &mut work).await {
+            job.observe(progress.snapshot());
+            return outcome;
+        }
+        if let Some(watcher) = &mut watcher {
+            watcher.show(|| {
+                job.observe(progress.snapshot());
+                answers::snapshot(job, Rows::Shown)
+            });
+        }
+    }
+}
+
+pub async fn apply(flags: Apply, verify_only: bool, json: bool) -> Outcome {
+    let id = format!("cli-{:.8}", uuid::Uuid::new_v4().to_string());
+    let prepare = || -> Result<_> {
+        let mut request = flags.job.request()?;
+        (request.storage, request.sink_uri) = (flags.storage, flags.sink.sink_uri);
+        request.verify_only |= verify_only;
+        let spec = requests::spec(request)?;
+        let request = spec.request(spec.storage.as_str().into(), spec.sink_uri.as_str().into())?;
+        Ok((spec, request, context(&id, flags.job.resources())?))
+    };
+    let (spec, request, context) = prepare().map_err(|error| Failure::from(error).untouched())?;
+    let (progress, span) = (context.progress.clone(), telemetry::job_span(&id));
+    let mut job = Job::new(id, &spec, user(), progress.snapshot().quota_limit);
+    job.begin();
+    let work = async move { recover::apply(&request, &context).await };
+    let outcome = watched(&mut job, &progress, Some(Watcher::new(json)), work).instrument(span.clone()).await;
+    job.end(outcome, Some(progress.report()));
+    job.error.iter().for_each(|error| telemetry::mark_failed(&span, &jobs::code_name(error.code)));
+    // No message limit applies here, so the error and the report are whole.
+    let error = job.error.as_ref().map(|error| answers::error(error, usize::MAX));
+    let report = job.report.take().map(|report| answers::report(&report, Rows::Shown));
+    conclude(pb::Job { error, report, ..answers::snapshot(&job, Rows::Shown) }, json)
+}
+
+fn log_request(flags: LogFlags) -> Result<LogRequest> {
+    let retry_deadline = requests::retry_deadline(&flags.retry_deadline.unwrap_or_default())?;
+    Ok(LogRequest {
+        storage: flags.storage.into(),
+        changefeed: flags.changefeed.filter(|name| !name.is_empty()),
+        retry_deadline: retry_deadline.unwrap_or(requests::LOOKUP_DEADLINE),
+    })
+}
+
+pub async fn meta(flags: LogFlags, json: bool) -> Outcome {
+    let log = log_request(flags)?;
+    let meta = jobs::supervised(async move { recover::read_meta(&log).await }).await?;
+    // Only the newer TiCDC writes a version, and only it prints one.
+    let version = if meta.version == 0 { String::new() } else { format!(" version:{}", meta.version) };
+    match json {
+        true => say_json(&to_json("ReadMetaResponse", &answers::meta(meta))),
+        false => {
+            say(format_args!("checkpoint-ts:{}, resolved-ts:{}{version}", meta.range.checkpoint, meta.range.resolved))
+        }
+    }
+    Ok(())
+}
+
+/// For work that is no job. With `--json` its one result is all that is printed.
+async fn with_progress<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+    resources: &Resources,
+    json: bool,
+    work: impl FnOnce(Context) -> F,
+) -> Result<T> {
+    let context = context("cli", resources)?;
+    let progress = context.progress.clone();
+    let mut job = Job { state: State::Running, ..Job::default() };
+    watched(&mut job, &progress, (!json).then(|| Watcher::new(false)), work(context)).await
+}
+
+pub async fn inspect(flags: LogFlags, resources: &Resources, json: bool) -> Outcome {
+    let log = log_request(flags)?;
+    let found = with_progress(resources, json, async move |context| recover::inspect(&log, &context).await).await?;
+    if json {
+        say_json(&to_json("InspectResponse", &answers::inspection(found)));
+        return Ok(());
+    }
+    say(format_args!("Log:     {}\nRange:   {}", found.meta.changefeed, found.meta.range));
+    say(format_args!("Writer:  {}", found.writers.join(", ")));
+    say(format_args!(
+        "Files:   {} of rows, {} of DDLs, {}",
+        found.row_files,
+        found.ddl_files,
+        format_size(found.bytes)
+    ));
+    if let Some(width) = found.tables.iter().map(|table| table.name.to_string().chars().count().clamp(5, 60)).max() {
+        say(format_args!("\n{:width$} {:>12} {:>12} {:>12}", "TABLE", "INSERTS", "UPDATES", "DELETES"));
+        for table in &found.tables {
+            let (name, key) = (table.name.to_string(), if table.keyless { "  no key" } else { "" });
+            say(format_args!("{name:width$} {:>12} {:>12} {:>12}{key}", table.inserts, table.updates, table.deletes));
+        }
+    }
+    if !found.ddls.is_empty() {
+        say("\nDDLs:");
+    }
+    for ddl in &found.ddls {
+        say(format_args!("  {} ({}) {}", ddl.commit_ts, ddl.commit_ts.time(), ddl.sql.replace('\n', " ")));
+    }
+    found.warnings.iter().for_each(|warning| say(format_args!("\nWarning: {warning}")));
+    Ok(())
+}
+
+pub async fn freeze(flags: LogFlags, to: String, resources: &Resources, json: bool) -> Outcome {
+    let (log, place) = (log_request(flags)?, jobs::without_credentials(&to));
+    let work = async move |context| recover::freeze(&log, &SecretString::from(to), &context).await;
+    let recover::Frozen { meta, files, bytes } = with_progress(resources, json, work).await?;
+    if json {
+        let mut value = to_json("ReadMetaResponse", &answers::meta(meta));
+        (value["files"], value["sizeBytes"]) = (files.to_string().into(), bytes.to_string().into());
+        say_json(&value);
+    } else {
+        say(format_args!("Copied {files} files ({}) of {} to {place}", format_size(bytes), meta.changefeed));
+        say(format_args!("Range: {}", meta.range));
+    }
+    Ok(())
+}
+
+pub async fn ledger(command: Ledger, json: bool) -> Outcome {
+    match command {
+        Ledger::Show(sink) => show_ledger(recover::show_ledger(&sink.sink_uri.into()).await?, json),
+        Ledger::Clear(sink) => {
+            recover::clear_ledger(&sink.sink_uri.into()).await?;
+            if json { say_json(&json!({ "cleared": true })) } else { say("The ledger is cleared") }
+        }
+        Ledger::Seal { sink, reason } => {
+            let seal = recover::seal(&sink.sink_uri.into(), &user(), &reason).await?;
+            if json { say_json(&to_json("SealResponse", &answers::seal(seal))) } else { say(sealed(&seal)) }
+        }
+    }
+    Ok(())
+}
+
+fn sealed(seal: &recover::Seal) -> String {
+    format!("Sealed by {} at {:.0}{}{}", seal.by, seal.at, if seal.reason.is_empty() { "" } else { ": " }, seal.reason)
+}
+
+fn show_ledger(ledger: LedgerView, json: bool) {
+    if json {
+        let table = |table: &recover::LedgerTable| {
+            let recover::LedgerTable { name, log, applied, stop, holder } = table;
+            json!({ "name": name, "changefeed": log, "applied": applied, "stop": stop, "holder": holder })
+        };
+        return say_json(&json!({
+            "exists": ledger.exists,
+            "seal": ledger.seal.map(|seal| to_json("SealResponse", &answers::seal(seal))),
+            "tables": ledger.tables.iter().map(table).collect::<Vec<_>>(),
+            "ddlsDone": ledger.ddls_done.to_string(),
+            "ddlsInDoubt": ledger.ddls_in_doubt,
+        }));
+    }
+    if !ledger.exists {
+        return say("The target has no ledger");
+    }
+    say(ledger.seal.as_ref().map_or_else(|| "Not sealed".to_owned(), sealed));
+    say(format_args!("DDLs done: {}", ledger.ddls_done));
+    ledger.ddls_in_doubt.iter().for_each(|ts| say(format_args!("DDL begun, outcome not recorded: {ts}")));
+    let Some(width) = ledger.tables.iter().map(|table| table.name.to_string().chars().count().clamp(5, 60)).max()
+    else {
+        return;
+    };
+    say(format_args!("\n{:width$}  {:18}  {:18}  CHANGEFEED", "TABLE", "APPLIED", "STOP"));
+    for table in &ledger.tables {
+        let holder = table.holder.as_ref().map(|holder| format!("  held by {holder}")).unwrap_or_default();
+        let name = table.name.to_string();
+        say(format_args!("{name:width$}  {:<18}  {:<18}  {}{holder}", table.applied, table.stop, table.log));
+    }
+}

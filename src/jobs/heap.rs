@@ -1,0 +1,22 @@
+//! Makes glibc give freed memory back, so that resident memory follows the quota. Elsewhere it does nothing.
+#![allow(unsafe_code)]
+
+/// Call before any thread starts.
+pub fn tune() {
+    // SAFETY: mallopt takes two integers and only sets the allocator's parameters.
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    unsafe {
+        // Left alone, both thresholds grow with the largest block ever freed, and each thread hoards its own arena.
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 16 << 20);
+        libc::mallopt(libc::M_ARENA_MAX, 2);
+    }
+}
+
+pub fn trim() {
+    // SAFETY: malloc_trim takes the allocator's own locks and releases only free pages.
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

@@ -1,0 +1,156 @@
+//! What is known about a job. It holds no credentials, and is stored as JSON, so new fields need defaults.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::Spec;
+use crate::error::{Code, Error, Result};
+use crate::recover::Mode;
+use crate::replay::progress::{Snapshot, TargetState};
+use crate::replay::report::Report;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    #[default]
+    Queued,
+    Running,
+    Succeeded,
+    Failed,
+    Cancelled,
+    Interrupted,
+    NeedsInput,
+}
+
+impl State {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Queued => "queued",
+            Self::Running => "running",
+            Self::Succeeded => "succeeded",
+            Self::Failed => "failed",
+            Self::Cancelled => "cancelled",
+            Self::Interrupted => "interrupted",
+            Self::NeedsInput => "needs_input",
+        }
+    }
+
+    pub fn has_ended(self) -> bool {
+        !matches!(self, Self::Queued | Self::Running)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Mode", rename_all = "snake_case")]
+enum StoredMode {
+    Apply,
+    DryRun,
+    Verify,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Job {
+    pub id: String,
+    pub state: State,
+    #[serde(with = "StoredMode")]
+    pub mode: Mode,
+    pub storage: String,
+    pub target: String,
+    pub labels: BTreeMap<String, String>,
+    pub created_by: String,
+    pub created_at: Timestamp,
+    pub started_at: Option<Timestamp>,
+    pub ended_at: Option<Timestamp>,
+    pub attempts: u32,
+    pub interruptions: u32,
+    pub progress: Snapshot,
+    pub error: Option<Error>,
+    /// Stored apart, since it has no bound.
+    #[serde(skip)]
+    pub report: Option<Arc<Report>>,
+}
+
+impl Job {
+    pub fn new(id: String, spec: &Spec, created_by: String, memory_limit: u64) -> Self {
+        let target = if spec.target.is_empty() { &spec.sink_uri } else { &spec.target };
+        Self {
+            id,
+            mode: spec.mode(),
+            storage: super::without_credentials(&spec.storage),
+            target: super::without_credentials(target),
+            labels: spec.labels.clone(),
+            created_by,
+            created_at: Timestamp::now(),
+            progress: Snapshot { quota_limit: memory_limit, ..Snapshot::default() },
+            ..Self::default()
+        }
+    }
+
+    pub fn mode_name(&self) -> &'static str {
+        match self.mode {
+            Mode::Apply => "apply",
+            Mode::DryRun => "dry_run",
+            Mode::Verify => "verify",
+        }
+    }
+
+    pub(super) fn queue_again(&mut self, memory_limit: u64) {
+        (self.state, self.ended_at, self.error, self.report) = (State::Queued, None, None, None);
+        self.observe(Snapshot { quota_limit: memory_limit, ..Snapshot::default() });
+    }
+
+    pub fn begin(&mut self) {
+        (self.state, self.started_at) = (State::Running, Some(Timestamp::now()));
+        self.attempts += 1;
+    }
+
+    /// An attempt that has not yet read the ledger does not know what the attempts before it wrote.
+    pub fn observe(&mut self, mut snapshot: Snapshot) {
+        if (self.progress.target_state, snapshot.target_state) == (TargetState::Partial, TargetState::Untouched) {
+            snapshot.target_state = TargetState::Partial;
+        }
+        self.progress = snapshot;
+    }
+
+    pub fn end(&mut self, outcome: Result<()>, report: Option<Report>) {
+        self.error = outcome.err();
+        self.state = match self.error.as_ref().map(|error| error.code) {
+            None => State::Succeeded,
+            Some(Code::Cancelled) => State::Cancelled,
+            Some(Code::NeedsInput) => State::NeedsInput,
+            Some(_) => State::Failed,
+        };
+        self.ended_at = Some(Timestamp::now());
+        self.report = report.map(|report| Arc::new(Report { target_state: self.progress.target_state, ..report }));
+        let progress = &mut self.progress;
+        (progress.rows_per_second, progress.eta_seconds, progress.quota_used) = (0.0, None, 0);
+    }
+
+    /// Turns an end that the daemon's own end caused into an interruption.
+    pub(super) fn interrupted(&mut self) {
+        let next_step = "Start the daemon again. If the job does not go on by itself then, resume it.";
+        self.error = Some(Error::new(Code::Cancelled, "the daemon stopped while the job ran", next_step));
+        self.state = State::Interrupted;
+        self.interruptions += 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_target_that_was_written_to_never_shows_as_untouched_again() {
+        let mut job = Job::default();
+        job.observe(Snapshot { target_state: TargetState::Partial, ..Snapshot::default() });
+        job.queue_again(1);
+        job.observe(Snapshot::default());
+        job.end(Err(Error::cancelled()), Some(Report::default()));
+        assert_eq!(job.progress.target_state, TargetState::Partial);
+        assert_eq!(job.report.unwrap().target_state, TargetState::Partial);
+    }
+}

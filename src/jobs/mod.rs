@@ -1,0 +1,381 @@
+//! The life cycle of the daemon's jobs: admission, a queue, supervision, and a store that outlives the process.
+//!
+//! A job is in the store before anyone hears of it. While it is queued or running it is also in memory, where any
+//! number of watchers read its latest state and none can hold it up.
+
+pub mod heap;
+mod job;
+pub mod places;
+mod queue;
+mod run;
+mod spec;
+mod store;
+mod vault;
+
+use std::collections::HashMap;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+pub use job::{Job, State};
+pub use places::without_credentials;
+use queue::Queue;
+use run::Live;
+pub use run::{code_name, holder, supervised};
+use secrecy::SecretString;
+pub use spec::{Choices, Spec, check_job_id, check_labels};
+pub use store::Selection;
+use store::Store;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tracing::Instrument;
+use vault::Vault;
+
+use crate::error::{Error, Result};
+use crate::quota::{MIB, MIN_JOB_QUOTA, Quota};
+use crate::recover::{self, Context, Inspection, LogRequest, Mode};
+use crate::replay::progress::{Progress, TargetState};
+use crate::replay::report::Report;
+use crate::settings::Settings;
+use crate::telemetry::{self, Load, Metrics};
+
+const CANCEL_WAIT: Duration = Duration::from_secs(2);
+const INSPECTION_WAIT: Duration = Duration::from_secs(10);
+
+/// Why a call was turned down.
+#[derive(Debug)]
+pub enum Rejection {
+    /// The error's own code says why.
+    Fault(Error),
+    Forbidden(Error),
+    NotFound(Error),
+    Exists(Error),
+    WrongState(Error),
+    Full(Error),
+    Stopping,
+}
+
+impl From<Error> for Rejection {
+    fn from(error: Error) -> Self {
+        Self::Fault(error)
+    }
+}
+
+impl From<Rejection> for Error {
+    fn from(rejection: Rejection) -> Self {
+        use Rejection::*;
+        match rejection {
+            Fault(error) | Forbidden(error) | NotFound(error) | Exists(error) | WrongState(error) | Full(error) => {
+                error
+            }
+            Stopping => {
+                Error::new(crate::error::Code::Cancelled, "the daemon is stopping", "Call again once it is back.")
+            }
+        }
+    }
+}
+
+fn not_found(id: &str) -> Rejection {
+    Rejection::NotFound(Error::invalid("job_id", format_args!("there is no job {id}")).with_next_step("List the jobs."))
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// `start`, `resume` and `cancel` must be awaited to their end, or the store and the memory may disagree.
+pub struct Jobs {
+    settings: Arc<Settings>,
+    metrics: Arc<Metrics>,
+    store: Store,
+    vault: Vault,
+    queue: Queue,
+    live: Mutex<HashMap<String, Arc<Live>>>,
+    /// Held while a job passes from the store into `live`.
+    admission: tokio::sync::Mutex<()>,
+    tasks: TaskTracker,
+    stopping: CancellationToken,
+}
+
+impl Jobs {
+    /// Opens the store and goes on with what the last daemon left undone. Intake ends when `stopping` fires.
+    pub async fn open(
+        settings: Arc<Settings>,
+        metrics: Arc<Metrics>,
+        stopping: CancellationToken,
+    ) -> Result<Arc<Self>> {
+        places::check_named(&settings)?;
+        let store = Store::open(&settings.data_dir).await?;
+        let vault = Vault::open(&settings)?;
+        let scratch = settings.scratch_dir();
+        std::fs::create_dir_all(&scratch).and_then(|()| tempfile::tempfile_in(&scratch)).map_err(|error| {
+            Error::invalid("scratch_dir", format_args!("cannot write to {}: {error}", scratch.display()))
+        })?;
+        let (queue, dispatch) = Queue::new(settings.memory_limit(), settings.max_running_jobs);
+        let (live, admission, tasks) = Default::default();
+        let jobs = Arc::new(Self { settings, metrics, store, vault, queue, live, admission, tasks, stopping });
+        for (id, cancel_requested) in jobs.store.undone().await? {
+            jobs.pick_up(&id, cancel_requested).await?;
+        }
+        jobs.tasks.spawn(jobs.stopping.clone().run_until_cancelled_owned(dispatch));
+        jobs.tasks.spawn(jobs.stopping.clone().run_until_cancelled_owned(jobs.clone().expire()));
+        let observed = Arc::downgrade(&jobs);
+        jobs.metrics.observe(move || observed.upgrade().map(|jobs| jobs.load()).unwrap_or_default());
+        Ok(jobs)
+    }
+
+    async fn pick_up(self: &Arc<Self>, id: &str, cancel_requested: bool) -> Result<()> {
+        let mut job = self.store.job(id).await?.ok_or_else(|| not_found(id))?;
+        let was = job.state;
+        if was == State::Running && job.mode == Mode::Apply {
+            // It may have written after its progress was last stored.
+            job.progress.target_state = TargetState::Partial;
+        }
+        if cancel_requested || was == State::Running {
+            job.end(Err(Error::cancelled()), None);
+            if !cancel_requested {
+                job.interrupted();
+            }
+            self.store.save(&job).await?;
+            tracing::info_span!("job", job_id = id).in_scope(|| self.tell_end(&job, false));
+        }
+        if job.state == State::Queued {
+            // A job that can never get its memory would hold up the queue. Its attempt reports why.
+            job.progress.quota_limit = job.progress.quota_limit.min(self.settings.memory_limit());
+            self.launch(job);
+        } else if job.state == State::Interrupted && self.settings.resume_interrupted {
+            let resumed = match self.spec(id).await {
+                Ok(spec) if spec.choices.no_ledger && job.mode == Mode::Apply => {
+                    Err(Error::invalid("no_ledger", "without a ledger nothing says how far the job got"))
+                }
+                Ok(spec) => self.queue_again(job, &spec).await.map_err(Error::from),
+                Err(error) => Err(error),
+            };
+            match resumed {
+                Ok(_) => {
+                    tracing::info!(target: telemetry::AUDIT, job_id = id, caller = "daemon", call = "Resume", outcome = "Ok", "audit")
+                }
+                Err(error) => tracing::warn!(job_id = id, "the interrupted job is not resumed: {}", error.cause),
+            }
+        }
+        Ok(())
+    }
+
+    async fn expire(self: Arc<Self>) {
+        let retention = self.settings.job_retention;
+        loop {
+            let oldest = Timestamp::now().checked_sub(retention).unwrap_or(Timestamp::MIN);
+            let expired = {
+                let _admission = self.admission.lock().await;
+                self.store.expire(oldest).await
+            };
+            match expired {
+                Ok(0) => {}
+                Ok(jobs) => tracing::info!(jobs, "ended jobs expired"),
+                Err(error) => tracing::warn!("ended jobs did not expire: {}", error.cause),
+            }
+            tokio::time::sleep((retention / 10).clamp(Duration::from_secs(1), Duration::from_secs(600))).await;
+        }
+    }
+
+    /// Waits for the jobs to stop and store their ends. Call it once `stopping` has fired.
+    pub async fn drain(&self) {
+        self.tasks.close();
+        drop(self.admission.lock().await);
+        self.tasks.wait().await;
+        self.store.close().await;
+    }
+
+    pub async fn start(self: &Arc<Self>, id: &str, spec: &Spec, caller: &str) -> Result<Arc<Job>, Rejection> {
+        check_job_id(id)?;
+        check_labels(&spec.labels)?;
+        let fingerprint = self.vault.fingerprint(spec)?;
+        let _admission = self.admission.lock().await;
+        self.check_open()?;
+        match self.store.fingerprint(id).await? {
+            Some(known) if known == fingerprint => return self.current(id).await,
+            Some(_) => {
+                let error = Error::invalid("job_id", format_args!("job {id} exists with another request"));
+                return Err(Rejection::Exists(error.with_next_step("Choose another id, or resume that job.")));
+            }
+            None => {}
+        }
+        let memory_limit = places::resolve(&self.settings, spec)?.memory_limit;
+        self.check_room()?;
+        let job = Job::new(id.to_owned(), spec, caller.to_owned(), memory_limit);
+        self.store.insert(&job, &fingerprint, &self.vault.seal(id, spec)?).await?;
+        Ok(self.launch(job))
+    }
+
+    pub async fn resume(self: &Arc<Self>, id: &str, choices: Choices) -> Result<Arc<Job>, Rejection> {
+        let _admission = self.admission.lock().await;
+        self.check_open()?;
+        // Looked up first: a job that is not live now cannot become so while admission is held.
+        let is_live = self.live(id).is_some();
+        let job = self.current(id).await?;
+        if is_live || job.state == State::Succeeded {
+            let state = if is_live { "is still queued or running" } else { "has succeeded" };
+            let error = Error::invalid("job_id", format_args!("job {id} {state}, so there is nothing to resume"));
+            return Err(Rejection::WrongState(error.with_next_step("Follow its status, or start a new job.")));
+        }
+        let mut spec = self.spec(id).await?;
+        spec.choices.amend(choices);
+        self.check_room()?;
+        self.queue_again(Job::clone(&job), &spec).await
+    }
+
+    async fn queue_again(self: &Arc<Self>, mut job: Job, spec: &Spec) -> Result<Arc<Job>, Rejection> {
+        job.queue_again(places::resolve(&self.settings, spec)?.memory_limit);
+        self.store.queue_again(&job, &self.vault.seal(&job.id, spec)?).await?;
+        Ok(self.launch(job))
+    }
+
+    fn launch(self: &Arc<Self>, job: Job) -> Arc<Job> {
+        let job = Arc::new(job);
+        let live = Arc::new(Live {
+            job: watch::Sender::new(job.clone()),
+            cancel: self.stopping.child_token(),
+            cancel_requested: false.into(),
+            progress: Default::default(),
+            moved_at: Instant::now().into(),
+        });
+        lock(&self.live).insert(job.id.clone(), live.clone());
+        let turn = self.queue.join(job.progress.quota_limit);
+        self.tasks.spawn(self.clone().run(live, turn).instrument(telemetry::job_span(&job.id)));
+        job
+    }
+
+    fn check_open(&self) -> Result<(), Rejection> {
+        if self.stopping.is_cancelled() { Err(Rejection::Stopping) } else { Ok(()) }
+    }
+
+    fn check_room(&self) -> Result<(), Rejection> {
+        let queued = lock(&self.live).values().filter(|live| live.job.borrow().state == State::Queued).count();
+        if queued < self.settings.max_queued_jobs as usize {
+            return Ok(());
+        }
+        let error = Error::invalid("max_queued_jobs", format_args!("{queued} jobs are queued already"));
+        Err(Rejection::Full(error.with_next_step("Wait, or cancel some.")))
+    }
+
+    /// Returns the job as it is once it has stopped, or after two seconds.
+    pub async fn cancel(&self, id: &str) -> Result<Arc<Job>, Rejection> {
+        let admission = self.admission.lock().await;
+        let Some(live) = self.live(id) else {
+            let mut job = self.current(id).await?;
+            // Otherwise the next daemon would run it.
+            if matches!(job.state, State::Interrupted | State::Queued) {
+                let report = job.report.as_deref().cloned();
+                Arc::make_mut(&mut job).end(Err(Error::cancelled()), report);
+                self.store.save(&job).await?;
+            }
+            return Ok(job);
+        };
+        live.cancel_requested.store(true, SeqCst);
+        live.cancel.cancel();
+        self.store.request_cancel(id).await?;
+        drop(admission);
+        let mut job = live.job.subscribe();
+        let _ = tokio::time::timeout(CANCEL_WAIT, job.wait_for(|job| job.state.has_ended())).await;
+        Ok(live.now())
+    }
+
+    fn live(&self, id: &str) -> Option<Arc<Live>> {
+        lock(&self.live).get(id).cloned()
+    }
+
+    async fn current(&self, id: &str) -> Result<Arc<Job>, Rejection> {
+        check_job_id(id)?;
+        match self.live(id) {
+            Some(live) => Ok(live.now()),
+            None => self.store.job(id).await?.map(Arc::new).ok_or_else(|| not_found(id)),
+        }
+    }
+
+    async fn spec(&self, id: &str) -> Result<Spec> {
+        self.vault.unseal(id, self.store.request(id).await?.ok_or_else(|| not_found(id))?)
+    }
+
+    /// The channel closes when the job has ended, or when the daemon stops first.
+    pub async fn watch(&self, id: &str) -> Result<watch::Receiver<Arc<Job>>, Rejection> {
+        if let Some(live) = self.live(id) {
+            return Ok(live.job.subscribe());
+        }
+        let _admission = self.admission.lock().await;
+        self.check_open()?;
+        match self.live(id) {
+            Some(live) => Ok(live.job.subscribe()),
+            None => Ok(watch::channel(self.current(id).await?).1),
+        }
+    }
+
+    /// What the job has done so far.
+    pub async fn report(&self, id: &str) -> Result<Arc<Report>, Rejection> {
+        let job = self.watch(id).await?.borrow().clone();
+        let so_far = || self.live(id)?.progress.get().map(Progress::report);
+        let target_state = job.progress.target_state;
+        Ok(job.report.clone().unwrap_or_else(|| Arc::new(Report { target_state, ..so_far().unwrap_or_default() })))
+    }
+
+    /// See [`Store::list`].
+    pub async fn list<T>(&self, selection: &Selection, keep: impl Fn(&Job) -> T) -> Result<Vec<(i64, T)>> {
+        let freshest = |stored: Job| match self.live(&stored.id).map(|live| live.now()) {
+            Some(job) if job.state == stored.state => keep(&job),
+            _ => keep(&stored),
+        };
+        self.store.list(selection, freshest).await
+    }
+
+    pub async fn target_of(&self, id: &str) -> Result<SecretString, Rejection> {
+        self.current(id).await?;
+        let spec = self.spec(id).await?;
+        places::target(&self.settings, &spec.sink_uri, &spec.target)
+    }
+
+    /// Reads a log within the daemon's quota. Dropping the future stops the reading.
+    pub async fn inspect(&self, log: LogRequest, memory_limit: Option<u64>) -> Result<Inspection, Rejection> {
+        let usual = (self.settings.memory_limit() / 5).clamp(MIN_JOB_QUOTA, 256 * MIB);
+        let bytes = places::memory(&self.settings, memory_limit.unwrap_or(usual))?;
+        let share = tokio::time::timeout(INSPECTION_WAIT, self.queue.memory.take(bytes)).await.map_err(|_| {
+            let error = Error::invalid("memory_limit", "running jobs have reserved the daemon's memory");
+            Rejection::Full(error.with_next_step("Ask for less, or wait for a job to end."))
+        })?;
+        let cancel = self.stopping.child_token();
+        let _on_drop = cancel.clone().drop_guard();
+        let (scratch_dir, progress) = (self.settings.scratch_dir(), Progress::new(Quota::new(bytes)));
+        let context = Context { holder: holder("inspect"), scratch_dir, progress, cancel };
+        let work = self.tasks.track_future(async move {
+            let _share = share;
+            recover::inspect(&log, &context).await
+        });
+        let inspection = supervised(work).await;
+        self.check_open()?;
+        Ok(inspection?)
+    }
+
+    pub fn load(&self) -> Load {
+        let quota = &self.queue.memory.quota;
+        let mut load = Load { memory_limit: quota.limit(), memory_reserved: quota.used(), ..Load::default() };
+        for live in lock(&self.live).values() {
+            let (job, idle) = (live.now(), lock(&live.moved_at).elapsed().as_secs_f64());
+            let progress = &job.progress;
+            if job.state == State::Queued {
+                load.queued += 1;
+                load.longest_wait_seconds = load.longest_wait_seconds.max(idle);
+            } else if job.state == State::Running {
+                load.running += 1;
+                load.with_warnings += u64::from(!progress.warnings.is_empty());
+                load.rows_left += progress.total_rows.saturating_sub(progress.applied_rows);
+                load.memory_used += progress.quota_used;
+                load.longest_eta_seconds = load.longest_eta_seconds.max(progress.eta_seconds.unwrap_or(0.0));
+                match &progress.running_ddl {
+                    Some(ddl) => load.longest_ddl_seconds = load.longest_ddl_seconds.max(ddl.age_seconds),
+                    None => load.longest_stall_seconds = load.longest_stall_seconds.max(idle),
+                }
+            }
+        }
+        load
+    }
+}

@@ -1,0 +1,94 @@
+//! Gives jobs their turns in order of arrival, each with its whole memory limit.
+
+use std::sync::Arc;
+
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+
+use crate::quota::{Quota, Reservation};
+
+#[derive(Clone)]
+pub struct Memory {
+    pub quota: Quota,
+    freed: Arc<Notify>,
+}
+
+/// Fields drop in order, so waiters wake once the bytes are back.
+pub struct Share {
+    _reservation: Reservation,
+    _wake: Wake,
+}
+
+struct Wake(Arc<Notify>);
+
+impl Drop for Wake {
+    fn drop(&mut self) {
+        self.0.notify_waiters();
+    }
+}
+
+impl Memory {
+    /// Holds nothing while it waits, so a large queued job does not keep an inspection from the memory that is free.
+    pub async fn take(&self, bytes: u64) -> Share {
+        loop {
+            let freed = self.freed.notified();
+            if let Some(reservation) = self.quota.try_reserve(bytes) {
+                return Share { _reservation: reservation, _wake: Wake(self.freed.clone()) };
+            }
+            freed.await;
+        }
+    }
+}
+
+pub type Turn = (OwnedSemaphorePermit, Share);
+
+pub struct Queue {
+    pub memory: Memory,
+    /// Admission bounds how many jobs wait.
+    waiting: mpsc::UnboundedSender<(u64, oneshot::Sender<Turn>)>,
+}
+
+impl Queue {
+    /// The future hands out the turns, for as long as it is polled.
+    pub fn new(memory_limit: u64, max_running: u32) -> (Self, impl Future<Output = ()>) {
+        let memory = Memory { quota: Quota::new(memory_limit), freed: Arc::default() };
+        let (waiting, mut next) = mpsc::unbounded_channel();
+        let queue = Self { memory: memory.clone(), waiting };
+        let places = Arc::new(Semaphore::new(max_running as usize));
+        (queue, async move {
+            while let Some((bytes, mut job)) = next.recv().await {
+                let turn = async { Some((places.clone().acquire_owned().await.ok()?, memory.take(bytes).await)) };
+                tokio::select! {
+                    () = job.closed() => {}
+                    Some(turn) = turn => drop(job.send(turn)),
+                }
+            }
+        })
+    }
+
+    /// Dropping the receiver gives up the place.
+    pub fn join(&self, bytes: u64) -> oneshot::Receiver<Turn> {
+        let (job, turn) = oneshot::channel();
+        let _ = self.waiting.send((bytes, job));
+        turn
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::quota::MIB;
+
+    #[tokio::test]
+    async fn a_small_job_does_not_pass_a_large_one_unless_that_leaves() {
+        let (queue, dispatch) = Queue::new(4 * MIB, 8);
+        tokio::spawn(dispatch);
+        let _first = queue.join(3 * MIB).await.unwrap();
+        let (large, mut small) = (queue.join(2 * MIB), queue.join(MIB));
+        tokio::task::yield_now().await;
+        assert!(small.try_recv().is_err());
+        drop(queue.memory.take(MIB).await);
+        drop(large);
+        let _small = small.await.unwrap();
+        assert_eq!(queue.memory.quota.used(), 4 * MIB);
+    }
+}

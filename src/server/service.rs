@@ -1,0 +1,328 @@
+//! The calls of `RecoveryService`. Each is traced and counted; those that change something need the operator role,
+//! leave an audit line, and run to their end even when the caller hangs up.
+
+use std::pin::Pin;
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use futures_util::{Stream, StreamExt, stream};
+use prost::Message;
+use secrecy::ExposeSecret;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tonic::{Request, Response, Status};
+use tracing::{Instrument, Span};
+
+use super::api::answers::{self, Rows};
+use super::api::{pb, requests};
+use super::follow;
+use super::gate::Caller;
+use crate::change::TableName;
+use crate::error::Error;
+use crate::jobs::{self, Jobs, Selection, places};
+use crate::recover::{self, LogRequest};
+use crate::replay::overrides::Guard;
+use crate::settings::{Place, Role, Settings, is_name};
+use crate::telemetry::{self, Metrics};
+
+/// Calls that reach out to a storage or a target, or hold a whole report, at one time.
+const MAX_LOOKUPS: usize = 16;
+const MAX_PAGE_BYTES: usize = 3 << 20;
+const MAX_REASON_BYTES: usize = 255;
+
+type Answer<T> = Result<Response<T>, Status>;
+type Answers<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
+
+#[derive(Clone)]
+pub struct Service {
+    settings: Arc<Settings>,
+    metrics: Arc<Metrics>,
+    jobs: Arc<Jobs>,
+    streams: Arc<Semaphore>,
+    lookups: Arc<Semaphore>,
+}
+
+struct Call {
+    method: &'static str,
+    caller: Caller,
+    span: Span,
+    metrics: Arc<Metrics>,
+}
+
+impl Call {
+    fn rows(&self) -> Rows {
+        if self.caller.role == Role::Operator { Rows::Shown } else { Rows::Hidden }
+    }
+
+    fn require_operator(&self, what: &str) -> Result<(), Status> {
+        if self.caller.role == Role::Operator {
+            return Ok(());
+        }
+        self.metrics.denied("role");
+        Err(Status::permission_denied(format!("{what} needs the operator role; {} is a viewer", self.caller.name)))
+    }
+
+    async fn answer<T>(&self, work: impl Future<Output = Result<T, Status>>) -> Answer<T> {
+        let answer = work.instrument(self.span.clone()).await;
+        let code = answer.as_ref().map_or_else(Status::code, |_| tonic::Code::Ok);
+        self.metrics.called(self.method, code);
+        if answer.is_err() {
+            telemetry::mark_failed(&self.span, &format!("{code:?}"));
+        }
+        answer.map(Response::new)
+    }
+
+    async fn audited<T: Send + 'static>(
+        self,
+        job_id: &str,
+        target: &str,
+        work: impl Future<Output = Result<T, Status>> + Send + 'static,
+    ) -> Answer<T> {
+        let job_id = jobs::check_job_id(job_id).is_ok().then(|| job_id.to_owned());
+        let mut place = (!target.is_empty()).then(|| jobs::without_credentials(target));
+        place.iter_mut().for_each(|place| place.truncate(place.floor_char_boundary(256)));
+        let detached = tokio::spawn(async move {
+            let allowed = async {
+                self.require_operator(self.method)?;
+                work.await
+            };
+            let answer = self.answer(allowed).await;
+            let outcome = format!("{:?}", answer.as_ref().map_or_else(Status::code, |_| tonic::Code::Ok));
+            let Caller { name: caller, peer, .. } = &self.caller;
+            let (call, span) = (self.method, &self.span);
+            tracing::info!(target: telemetry::AUDIT, parent: span, call, caller, peer, job_id, target = place, outcome, "audit");
+            answer
+        });
+        detached.await.unwrap_or_else(|_| Err(Error::internal("the call panicked").into()))
+    }
+}
+
+impl Service {
+    pub fn new(settings: Arc<Settings>, metrics: Arc<Metrics>, jobs: Arc<Jobs>) -> Self {
+        let streams = Arc::new(Semaphore::new(settings.max_streams as usize));
+        Self { settings, metrics, jobs, streams, lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)) }
+    }
+
+    fn begin<T>(&self, method: &'static str, request: Request<T>) -> Result<(Call, T), Status> {
+        let (metadata, mut extensions, message) = request.into_parts();
+        let caller = extensions.remove::<Caller>().ok_or_else(|| Status::unauthenticated("the caller is unknown"))?;
+        let name = format!("redoubt.v1.RecoveryService/{method}");
+        let span = tracing::info_span!("call", otel.name = name, otel.kind = "server");
+        telemetry::continue_trace(&span, |name| Some(metadata.get(name)?.to_str().ok()?.to_owned()));
+        Ok((Call { method, caller, span, metrics: self.metrics.clone() }, message))
+    }
+
+    fn lookup_permit(&self) -> Result<OwnedSemaphorePermit, Status> {
+        let full = |_| Status::resource_exhausted(format!("{MAX_LOOKUPS} such calls are under way; try again shortly"));
+        self.lookups.clone().try_acquire_owned().map_err(full)
+    }
+
+    /// A URI makes the daemon connect to a host, or read a path, that the caller chose.
+    fn log(&self, call: &Call, storage: &str, changefeed: String, deadline: &str) -> Result<LogRequest, Status> {
+        if !storage.is_empty() && !is_name(storage) {
+            call.require_operator("storage: a URI")?;
+        }
+        Ok(requests::lookup(places::storage(&self.settings, storage)?, changefeed, deadline)?)
+    }
+}
+
+fn parts<T: Send + 'static>(parts: Vec<T>, permit: OwnedSemaphorePermit) -> Answers<T> {
+    Box::pin(stream::iter(parts).map(move |part| {
+        let _held = &permit;
+        Ok(part)
+    }))
+}
+
+/// How many of `items` make a page: at least one, so that paging always gets on.
+fn fitting<'a, T: Message + 'a>(items: impl Iterator<Item = &'a T>) -> usize {
+    let mut bytes = 0;
+    let fits = |item: &&'a T| {
+        bytes += item.encoded_len();
+        bytes <= MAX_PAGE_BYTES
+    };
+    items.take_while(fits).count().max(1)
+}
+
+#[tonic::async_trait]
+impl pb::recovery_service_server::RecoveryService for Service {
+    type StatusStream = Answers<pb::Job>;
+    type GetReportStream = Answers<pb::Report>;
+    type InspectStream = Answers<pb::InspectResponse>;
+
+    async fn start_apply(&self, request: Request<pb::StartApplyRequest>) -> Answer<pb::Job> {
+        let (call, mut request) = self.begin("StartApply", request)?;
+        if request.job_id.is_empty() {
+            request.job_id = uuid::Uuid::new_v4().to_string();
+        }
+        let (id, jobs, caller) = (request.job_id.clone(), self.jobs.clone(), call.caller.name.clone());
+        let target = if request.target.is_empty() { &request.sink_uri } else { &request.target }.clone();
+        call.audited(&id.clone(), &target, async move {
+            let job = jobs.start(&id, &requests::spec(request)?, &caller).await?;
+            Ok(answers::snapshot(&job, Rows::Shown))
+        })
+        .await
+    }
+
+    async fn status(&self, request: Request<pb::StatusRequest>) -> Answer<Self::StatusStream> {
+        let (call, request) = self.begin("Status", request)?;
+        call.answer(async {
+            let job = self.jobs.watch(&request.job_id).await?;
+            if !request.follow {
+                let job = job.borrow().clone();
+                return Ok(stream::iter([Ok(answers::snapshot(&job, call.rows()))]).boxed());
+            }
+            let permit = self.streams.clone().try_acquire_owned().map_err(|_| {
+                Status::resource_exhausted(format!("max_streams: {} streams are open", self.settings.max_streams))
+            })?;
+            Ok(follow::snapshots(job, call.rows(), permit).boxed())
+        })
+        .await
+    }
+
+    async fn cancel(&self, request: Request<pb::CancelRequest>) -> Answer<pb::Job> {
+        let (call, request) = self.begin("Cancel", request)?;
+        let jobs = self.jobs.clone();
+        call.audited(&request.job_id.clone(), "", async move {
+            Ok(answers::snapshot(&*jobs.cancel(&request.job_id).await?, Rows::Shown))
+        })
+        .await
+    }
+
+    async fn resume(&self, request: Request<pb::ResumeRequest>) -> Answer<pb::Job> {
+        let (call, request) = self.begin("Resume", request)?;
+        let (id, jobs) = (request.job_id.clone(), self.jobs.clone());
+        call.audited(&id.clone(), "", async move {
+            Ok(answers::snapshot(&*jobs.resume(&id, requests::choices(request)?).await?, Rows::Shown))
+        })
+        .await
+    }
+
+    async fn list_jobs(&self, request: Request<pb::ListJobsRequest>) -> Answer<pb::ListJobsResponse> {
+        let (call, request) = self.begin("ListJobs", request)?;
+        call.answer(async {
+            jobs::check_labels(&request.labels)?;
+            let size = requests::page_size(request.page_size, 50, 500);
+            let before = (!request.page_token.is_empty()).then(|| request.page_token.parse());
+            let states = std::collections::BTreeSet::from_iter(request.states);
+            let selection = Selection {
+                states: states.into_iter().map(requests::state).collect::<Result<_, _>>()?,
+                labels: request.labels,
+                before: before.transpose().map_err(|_| requests::bad_page_token())?,
+                limit: size + 1,
+            };
+            let found = self.jobs.list(&selection, answers::listed).await?;
+            let size = size.min(fitting(found.iter().map(|(_, job)| job)));
+            let next_page_token = if found.len() > size { found[size - 1].0.to_string() } else { String::new() };
+            Ok(pb::ListJobsResponse {
+                jobs: found.into_iter().take(size).map(|(_, job)| job).collect(),
+                next_page_token,
+            })
+        })
+        .await
+    }
+
+    async fn list_tables(&self, request: Request<pb::ListTablesRequest>) -> Answer<pb::ListTablesResponse> {
+        let (call, request) = self.begin("ListTables", request)?;
+        call.answer(async {
+            let decode =
+                || serde_json::from_slice::<TableName>(&URL_SAFE_NO_PAD.decode(&request.page_token).ok()?).ok();
+            let after = (!request.page_token.is_empty()).then(|| decode().ok_or_else(requests::bad_page_token));
+            let after = after.transpose()?;
+            let report = self.jobs.report(&request.job_id).await?;
+            let wanted = request.name_contains.to_lowercase();
+            let mut all = Vec::from_iter(&report.tables);
+            all.retain(|table| table.name.to_string().to_lowercase().contains(&wanted));
+            all.sort_by_key(|table| &table.name);
+            let left = &all[all.partition_point(|table| Some(&table.name) <= after.as_ref())..];
+            let page = left.iter().take(requests::page_size(request.page_size, 100, 1000));
+            let mut tables: Vec<_> = page.map(|table| answers::table(table, call.rows())).collect();
+            tables.truncate(fitting(tables.iter()));
+            let next_page_token = match tables.len() < left.len() {
+                true => URL_SAFE_NO_PAD.encode(serde_json::json!(left[tables.len() - 1].name).to_string()),
+                false => String::new(),
+            };
+            Ok(pb::ListTablesResponse { tables, next_page_token, total_size: all.len() as u64 })
+        })
+        .await
+    }
+
+    async fn get_report(&self, request: Request<pb::GetReportRequest>) -> Answer<Self::GetReportStream> {
+        let (call, request) = self.begin("GetReport", request)?;
+        call.answer(async {
+            let permit = self.lookup_permit()?;
+            let report = self.jobs.report(&request.job_id).await?;
+            Ok(parts(answers::report_parts(answers::report(&report, call.rows())), permit))
+        })
+        .await
+    }
+
+    async fn read_meta(&self, request: Request<pb::ReadMetaRequest>) -> Answer<pb::ReadMetaResponse> {
+        let (call, request) = self.begin("ReadMeta", request)?;
+        call.answer(async {
+            let log = self.log(&call, &request.storage, request.changefeed, &request.retry_deadline)?;
+            let _permit = self.lookup_permit()?;
+            Ok(answers::meta(recover::read_meta(&log).await?))
+        })
+        .await
+    }
+
+    async fn inspect(&self, request: Request<pb::InspectRequest>) -> Answer<Self::InspectStream> {
+        let (call, request) = self.begin("Inspect", request)?;
+        call.answer(async {
+            let log = self.log(&call, &request.storage, request.changefeed, &request.retry_deadline)?;
+            let permit = self.lookup_permit()?;
+            let found = self.jobs.inspect(log, requests::memory_limit(&request.memory_limit)?).await?;
+            Ok(parts(answers::inspection_parts(answers::inspection(found)), permit))
+        })
+        .await
+    }
+
+    async fn seal(&self, request: Request<pb::SealRequest>) -> Answer<pb::SealResponse> {
+        let (call, request) = self.begin("Seal", request)?;
+        let (service, caller) = (self.clone(), call.caller.name.clone());
+        let target = if request.target.is_empty() { &request.sink_uri } else { &request.target }.clone();
+        call.audited(&request.job_id.clone(), &target.clone(), async move {
+            if request.reason.len() > MAX_REASON_BYTES {
+                return Err(Error::invalid("reason", format_args!("is longer than {MAX_REASON_BYTES} bytes")).into());
+            }
+            let sink_uri = match (request.job_id.is_empty(), target.is_empty()) {
+                (true, _) => places::target(&service.settings, &request.sink_uri, &request.target)?,
+                (false, true) => service.jobs.target_of(&request.job_id).await?,
+                (false, false) => return Err(Error::invalid("job_id", "give a job or a target, not both").into()),
+            };
+            let _permit = service.lookup_permit()?;
+            Ok(answers::seal(recover::seal(&sink_uri, &caller, &request.reason).await?))
+        })
+        .await
+    }
+
+    async fn get_server_info(&self, request: Request<pb::GetServerInfoRequest>) -> Answer<pb::GetServerInfoResponse> {
+        let (call, _) = self.begin("GetServerInfo", request)?;
+        let describe = |(name, place): (&String, &Place)| pb::NamedPlace {
+            name: name.clone(),
+            location: place
+                .uri
+                .read(name)
+                .map(|uri| jobs::without_credentials(uri.expose_secret()))
+                .unwrap_or_default(),
+            description: place.description.clone(),
+        };
+        let role = if call.caller.role == Role::Operator { pb::Role::Operator } else { pb::Role::Viewer };
+        let load = self.jobs.load();
+        call.answer(async {
+            Ok(pb::GetServerInfoResponse {
+                version: env!("CARGO_PKG_VERSION").to_owned(),
+                caller: call.caller.name.clone(),
+                role: role.into(),
+                storages: self.settings.storages.iter().map(describe).collect(),
+                targets: self.settings.targets.iter().map(describe).collect(),
+                allow_uris: self.settings.allow_uris,
+                memory_limit_bytes: load.memory_limit,
+                memory_reserved_bytes: load.memory_reserved,
+                job_memory_limit_bytes: self.settings.job_memory_limit(),
+                guards: Guard::ALL.iter().map(|guard| guard.1.to_owned()).collect(),
+            })
+        })
+        .await
+    }
+}

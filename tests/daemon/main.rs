@@ -1,0 +1,9 @@
+//! The command line and the daemon as their users meet them: the real binary, grpcurl, curl and a real MariaDB.
+
+mod api;
+mod cli;
+mod harness;
+mod jobs;
+mod load;
+mod security;
+mod telemetry;

@@ -9,3 +9,6 @@ mod quota;
 mod recover;
 mod replay;
 mod retry;
+mod storage;
+mod target;
+mod uri;

@@ -1,0 +1,272 @@
+//! The storage URI, with TiCDC's schemes and options. Parsing touches neither the disk nor the network.
+//!
+//! Neither `Display`, `Debug` nor an error shows an option's value.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use secrecy::{ExposeSecret, SecretString};
+use url::Url;
+
+use crate::error::{Error, Result};
+use crate::uri::{Options, Parts, decode};
+
+#[derive(Clone)]
+pub struct Location {
+    pub(super) place: Place,
+    /// Options that are ignored, a line each.
+    pub(super) notes: Vec<String>,
+}
+
+#[derive(Clone)]
+pub(super) enum Place {
+    Nowhere,
+    Directory(PathBuf),
+    Bucket(Box<Bucket>),
+}
+
+#[derive(Clone)]
+pub(super) struct Bucket {
+    pub name: String,
+    /// Without slashes around it.
+    pub prefix: String,
+    pub endpoint: Option<Url>,
+    pub service: Service,
+}
+
+#[derive(Clone)]
+pub(super) enum Service {
+    S3(S3Options),
+    Gcs(GcsOptions),
+    Azure(AzureOptions),
+}
+
+#[derive(Clone)]
+pub(super) struct S3Options {
+    pub region: Option<String>,
+    /// The access key and its secret.
+    pub keys: Option<(SecretString, SecretString)>,
+    pub session_token: Option<SecretString>,
+    pub role_arn: Option<String>,
+    pub external_id: Option<SecretString>,
+    pub path_style: bool,
+    pub accelerate: bool,
+    pub storage_class: Option<String>,
+    pub sse: Option<String>,
+    pub sse_kms_key_id: Option<String>,
+    pub acl: Option<String>,
+    pub object_lock: bool,
+}
+
+#[derive(Clone)]
+pub(super) struct GcsOptions {
+    pub credentials_file: Option<String>,
+    pub storage_class: Option<String>,
+    pub predefined_acl: Option<String>,
+}
+
+#[derive(Clone)]
+pub(super) struct AzureOptions {
+    pub account_name: Option<String>,
+    pub account_key: Option<SecretString>,
+    pub sas_token: Option<SecretString>,
+    pub encryption_key: Option<SecretString>,
+    pub encryption_scope: Option<String>,
+    pub access_tier: Option<String>,
+}
+
+impl Location {
+    pub fn parse(uri: &SecretString) -> Result<Self> {
+        parse(uri.expose_secret()).map_err(|cause| Error::invalid("storage", cause))
+    }
+
+    pub fn local_path(&self) -> Option<&Path> {
+        match &self.place {
+            Place::Directory(path) => Some(path),
+            Place::Nowhere | Place::Bucket(_) => None,
+        }
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.place {
+            Place::Nowhere => f.write_str("noop://"),
+            Place::Directory(path) => write!(f, "file://{}", path.display()),
+            Place::Bucket(bucket) => bucket.fmt(f),
+        }
+    }
+}
+
+impl fmt::Debug for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl Bucket {
+    /// The key of the object `name`; with an empty name, what all keys start with.
+    pub fn key(&self, name: &str) -> String {
+        if self.prefix.is_empty() { name.to_owned() } else { format!("{}/{name}", self.prefix) }
+    }
+
+    /// What must be struck from a server's words before they are shown.
+    pub fn secrets(&self) -> Vec<&str> {
+        let secrets = match &self.service {
+            Service::S3(s3) => {
+                let (key, secret) = s3.keys.as_ref().map(|(key, secret)| (key, secret)).unzip();
+                vec![key, secret, s3.session_token.as_ref(), s3.external_id.as_ref()]
+            }
+            Service::Gcs(_) => Vec::new(),
+            Service::Azure(azure) => {
+                vec![azure.account_key.as_ref(), azure.sas_token.as_ref(), azure.encryption_key.as_ref()]
+            }
+        };
+        secrets.into_iter().flatten().map(ExposeSecret::expose_secret).collect()
+    }
+}
+
+impl fmt::Display for Bucket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let scheme = match self.service {
+            Service::S3(_) => "s3",
+            Service::Gcs(_) => "gcs",
+            Service::Azure(_) => "azblob",
+        };
+        write!(f, "{scheme}://{}", self.name)?;
+        if self.prefix.is_empty() { Ok(()) } else { write!(f, "/{}", self.prefix) }
+    }
+}
+
+fn parse(uri: &str) -> Result<Location, String> {
+    let parts = Parts::split(uri, "file:///var/redo or s3://bucket/prefix")?;
+    let mut options = Options::parse(parts.query)?;
+    let mut notes = Vec::new();
+    let place = match parts.scheme.as_str() {
+        "file" | "local" | "nfs" => directory(&parts, &mut notes)?,
+        "s3" => bucket(&parts, endpoint(&mut options)?, s3(&mut options, &mut notes)?)?,
+        "gcs" | "gs" => bucket(&parts, endpoint(&mut options)?, gcs(&mut options))?,
+        "azblob" | "azure" => {
+            let endpoint = endpoint(&mut options)?;
+            let service = azure(&mut options, endpoint.as_ref())?;
+            bucket(&parts, endpoint, service)?
+        }
+        scheme if scheme == "noop" || scheme.starts_with("blackhole") => Place::Nowhere,
+        scheme => {
+            return Err(format!(
+                "the scheme {scheme} is not supported; use file, local, nfs, s3, gcs, gs, azblob or azure"
+            ));
+        }
+    };
+    notes.extend(options.unknown());
+    Ok(Location { place, notes })
+}
+
+fn directory(parts: &Parts, notes: &mut Vec<String>) -> Result<Place, String> {
+    const SHAPE: &str = "an absolute path follows three slashes, as in file:///var/redo";
+    let path = decode(parts.path, "the path")?;
+    if path.is_empty() || path.contains('\0') {
+        return Err(format!("the URI names no directory; {SHAPE}"));
+    }
+    if !["", "localhost"].contains(&parts.authority) {
+        notes.push(format!("the host part is ignored; {SHAPE}"));
+    }
+    Ok(Place::Directory(Path::new(&path).components().collect()))
+}
+
+fn bucket(parts: &Parts, mut endpoint: Option<Url>, service: Service) -> Result<Place, String> {
+    let name = parts.authority;
+    if !name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '$')
+        || !name.chars().all(|c| c.is_ascii_alphanumeric() || "-._$".contains(c))
+    {
+        return Err(format!(
+            "a bucket's name must follow the scheme, as in {}://bucket/prefix; the endpoint and keys are options",
+            parts.scheme
+        ));
+    }
+    // Options that follow & instead of ? would become part of the prefix, which is shown and logged.
+    if parts.path.split_once('&').is_some_and(|(_, rest)| rest.contains('=')) {
+        return Err("the options must start with ?; write & inside a prefix as %26".to_owned());
+    }
+    let prefix = decode(parts.path, "the prefix")?.trim_matches('/').to_owned();
+    if let Some(endpoint) = &mut endpoint {
+        endpoint.set_query(None);
+    }
+    Ok(Place::Bucket(Box::new(Bucket { name: name.to_owned(), prefix, endpoint, service })))
+}
+
+fn endpoint(options: &mut Options) -> Result<Option<Url>, String> {
+    let Some(text) = options.take("endpoint") else { return Ok(None) };
+    let url = Url::parse(&text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+    let url = url.ok_or("endpoint needs a scheme and a host, as in https://storage.example.com:9000")?;
+    if !url.username().is_empty() || url.password().is_some() {
+        return Err("endpoint cannot hold a user name or password; keys are options of their own".to_owned());
+    }
+    Ok(Some(url))
+}
+
+fn s3(options: &mut Options, notes: &mut Vec<String>) -> Result<Service, String> {
+    let mut switch = |name: &str| {
+        options.take_bool(name).unwrap_or_else(|cause| {
+            notes.push(format!("{cause}, and is ignored"));
+            None
+        })
+    };
+    let path_style = switch("force-path-style").unwrap_or(true);
+    let accelerate = switch("use-accelerate-endpoint").unwrap_or(false);
+    let object_lock = switch("object-lock-enabled").unwrap_or(false);
+    let virtual_hosts_only =
+        options.take("provider").is_some_and(|name| ["alibaba", "netease", "tencent"].contains(&name.as_str()));
+    let keys = match (options.take("access-key"), options.take("secret-access-key")) {
+        (Some(key), Some(secret)) => Some((key.into(), secret.into())),
+        (None, None) => None,
+        _ => return Err("access-key and secret-access-key must be given together".to_owned()),
+    };
+    let session_token = options.take("session-token").map(SecretString::from);
+    if keys.is_none() && session_token.is_some() {
+        notes.push("session-token is ignored without access-key and secret-access-key".to_owned());
+    }
+    Ok(Service::S3(S3Options {
+        region: options.take("region"),
+        keys,
+        session_token,
+        role_arn: options.take("role-arn"),
+        external_id: options.take("external-id").map(SecretString::from),
+        path_style: path_style && !accelerate && !virtual_hosts_only,
+        accelerate,
+        storage_class: options.take("storage-class"),
+        sse: options.take("sse"),
+        sse_kms_key_id: options.take("sse-kms-key-id"),
+        acl: options.take("acl"),
+        object_lock,
+    }))
+}
+
+fn gcs(options: &mut Options) -> Service {
+    Service::Gcs(GcsOptions {
+        credentials_file: options.take("credentials-file"),
+        storage_class: options.take("storage-class"),
+        predefined_acl: options.take("predefined-acl"),
+    })
+}
+
+fn azure(options: &mut Options, endpoint: Option<&Url>) -> Result<Service, String> {
+    if options.take("sig").is_some() {
+        return Err("sas-token must be percent-encoded as a whole: write its & as %26 and its % as %25".to_owned());
+    }
+    // Upstream does not add the token to a given endpoint, so URIs written for it carry the token there.
+    let in_endpoint = endpoint.and_then(Url::query).filter(|query| !query.is_empty()).map(str::to_owned);
+    let azure = AzureOptions {
+        account_name: options.take("account-name"),
+        account_key: options.take("account-key").map(SecretString::from),
+        sas_token: in_endpoint.or(options.take("sas-token")).map(SecretString::from),
+        encryption_key: options.take("encryption-key").map(SecretString::from),
+        encryption_scope: options.take("encryption-scope"),
+        access_tier: options.take("access-tier"),
+    };
+    let exclusive = [azure.encryption_key.is_some(), azure.encryption_scope.is_some(), azure.access_tier.is_some()];
+    if exclusive.into_iter().filter(|given| *given).count() > 1 {
+        return Err("give at most one of encryption-key, encryption-scope and access-tier".to_owned());
+    }
+    Ok(Service::Azure(azure))
+}

@@ -1,0 +1,232 @@
+//! The sink URI: `mysql://user:password@host:port/?options`, as TiCDC takes it.
+//!
+//! Every upstream option is accepted, so a changefeed's URI can be pasted in. Errors and notes never quote the URI.
+
+use std::net::Ipv6Addr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use jiff::SignedDuration;
+use jiff::tz::{Offset, TimeZone};
+use secrecy::{ExposeSecret, SecretString};
+
+use crate::error::{Error, Result};
+use crate::uri::{Options, Parts, decode};
+
+const EXAMPLE: &str = "mysql://user:password@host:3306/";
+const ESCAPE_HINT: &str = "in a user name or password, write / as %2F, ? as %3F and @ as %40";
+const DEFAULT_PORT: u16 = 4000;
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
+/// Stands for "no timeout", and can still be added to a clock reading.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+const MOST_WORKERS: usize = 1024;
+const MOST_TXN_ROWS: usize = 2048;
+
+/// Upstream options that tune statements which Redoubt never sends.
+const WITHOUT_EFFECT: [&str; 8] = [
+    "safe-mode",
+    "max-multi-update-row",
+    "max-multi-update-row-size",
+    "cache-prep-stmts",
+    "batch-replace-enable",
+    "batch-replace-size",
+    "where-clause",
+    "async-ddl-timeout",
+];
+
+/// Upstream switches with the value that is not honoured, and what happens instead.
+const NOT_HONOURED: [(&str, bool, &str); 3] = [
+    ("batch-dml-enable", false, "rows are always written in batches; max-txn-row limits their size"),
+    ("multi-stmt-enable", false, "the target must accept several statements in one packet"),
+    ("enable-ddl-ts", true, "tidb_cdc.ddl_ts_v1 is only read; progress is kept in the schema redoubt"),
+];
+
+#[derive(Clone, Debug)]
+pub struct SinkUri {
+    /// A name or an address; IPv6 without its brackets.
+    pub host: String,
+    pub port: u16,
+    pub user: String,
+    pub password: SecretString,
+    /// When present, a connection without TLS must be refused.
+    pub tls: Option<Tls>,
+    /// The zone in which TIMESTAMP values were logged, if the URI states it.
+    pub time_zone: Option<TimeZone>,
+    pub worker_count: Option<usize>,
+    pub max_txn_rows: Option<usize>,
+    pub connect_timeout: Duration,
+    pub read_timeout: Duration,
+    pub write_timeout: Duration,
+    pub has_vector_type: bool,
+    pub dry_run: bool,
+    pub fast_paths: FastPaths,
+    /// What the URI asks for and does not get, a line each.
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tls {
+    /// The roots to trust instead of the system's.
+    pub ca: Option<PathBuf>,
+    pub cert_and_key: Option<(PathBuf, PathBuf)>,
+}
+
+/// Faster statements that are forced on or off; `None` leaves the choice to the writer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct FastPaths {
+    pub load_data: Option<bool>,
+    pub replace: Option<bool>,
+}
+
+impl SinkUri {
+    pub fn parse(uri: &SecretString) -> Result<Self> {
+        parse(uri.expose_secret()).map_err(|cause| Error::invalid("sink_uri", cause))
+    }
+
+    /// The second password to try: TiCDC lets users write theirs in base64.
+    pub fn base64_password(&self) -> Option<SecretString> {
+        let decoded = String::from_utf8(BASE64_STANDARD.decode(self.password.expose_secret()).ok()?).ok()?;
+        (!decoded.is_empty()).then(|| decoded.into())
+    }
+
+    pub fn address(&self) -> String {
+        let Self { host, port, .. } = self;
+        if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+    }
+}
+
+fn parse(uri: &str) -> Result<SinkUri, String> {
+    let parts = Parts::split(uri, EXAMPLE)?;
+    let requires_tls = match parts.scheme.as_str() {
+        "mysql" | "tidb" => false,
+        "mysql+ssl" | "tidb+ssl" => true,
+        _ => return Err("the scheme must be mysql, tidb, mysql+ssl or tidb+ssl".to_owned()),
+    };
+    let mut options = Options::parse(parts.query)?;
+    let mut notes = Vec::new();
+    let tls = tls(&mut options, requires_tls, &mut notes);
+    // Otherwise the start of such a password would be taken for the host and port, and shown in errors.
+    if parts.path.contains('@') || options.mention('@') {
+        return Err(format!("there is an @ after the host; {ESCAPE_HINT}"));
+    }
+    if !parts.path.trim_matches('/').is_empty() {
+        notes.push("the path is ignored: rows go to the schemas that the log names".to_owned());
+    }
+    let (login, address) = parts.authority.rsplit_once('@').unwrap_or(("", parts.authority));
+    let (user, password) = login.split_once(':').unwrap_or((login, ""));
+    let (host, port) = host_and_port(address)?;
+    let mut sink = SinkUri {
+        host,
+        port,
+        user: if user.is_empty() { "root".to_owned() } else { decode(user, "the user name")? },
+        password: decode(password, "the password")?.into(),
+        tls,
+        time_zone: options.take("time-zone").map(|name| time_zone(&name)).transpose()?,
+        worker_count: count(&mut options, "worker-count", MOST_WORKERS, &mut notes)?,
+        max_txn_rows: count(&mut options, "max-txn-row", MOST_TXN_ROWS, &mut notes)?,
+        connect_timeout: timeout(&mut options, "timeout")?,
+        read_timeout: timeout(&mut options, "read-timeout")?,
+        write_timeout: timeout(&mut options, "write-timeout")?,
+        has_vector_type: options.take_bool("has-vector-type")?.unwrap_or(false),
+        dry_run: options.take_bool("dry-run")?.unwrap_or(false),
+        fast_paths: FastPaths { load_data: options.take_bool("load-data")?, replace: options.take_bool("replace")? },
+        notes,
+    };
+    note_the_rest(options, &mut sink.notes)?;
+    sink.notes.iter_mut().for_each(|note| note.insert_str(0, "sink URI: "));
+    Ok(sink)
+}
+
+fn host_and_port(address: &str) -> Result<(String, u16), String> {
+    let (host, port) = match address.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
+        Some((host, port)) if host.parse::<Ipv6Addr>().is_ok() => (host, port),
+        _ => {
+            let (host, port) = address.split_at(address.find(':').unwrap_or(address.len()));
+            if host.is_empty() || !host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c)) {
+                return Err(format!("the host must be a name or an address (IPv6 in brackets), as in {EXAMPLE}"));
+            }
+            (host, port)
+        }
+    };
+    let port = match port {
+        "" | ":" => Some(DEFAULT_PORT),
+        port => port.strip_prefix(':').and_then(|port| port.parse().ok()).filter(|port| *port != 0),
+    };
+    Ok((host.to_owned(), port.ok_or_else(|| format!("the port must be a number from 1 to 65535, as in {EXAMPLE}"))?))
+}
+
+fn tls(options: &mut Options, required: bool, notes: &mut Vec<String>) -> Option<Tls> {
+    let [ca, cert, key] = ["ssl-ca", "ssl-cert", "ssl-key"].map(|name| options.take(name).map(PathBuf::from));
+    let enabled = required || ca.is_some();
+    if !enabled && (cert.is_some() || key.is_some()) {
+        notes.push("ssl-cert and ssl-key are ignored, and TLS is off, without ssl-ca or a +ssl scheme".to_owned());
+    } else if cert.is_some() != key.is_some() {
+        notes.push("no client certificate is sent, because that needs both ssl-cert and ssl-key".to_owned());
+    }
+    enabled.then(|| Tls { ca, cert_and_key: cert.zip(key) })
+}
+
+fn time_zone(name: &str) -> Result<TimeZone, String> {
+    if name.eq_ignore_ascii_case("system") || name.eq_ignore_ascii_case("local") {
+        return TimeZone::try_system()
+            .map_err(|_| "time-zone asks for this machine's zone, which is not set; name the zone".to_owned());
+    }
+    offset(name).map(TimeZone::fixed).or_else(|| TimeZone::get(name).ok().filter(|zone| !zone.is_unknown())).ok_or_else(
+        || {
+            "time-zone must be an IANA name such as Asia/Shanghai, an offset from -13:59 to +14:00, or system"
+                .to_owned()
+        },
+    )
+}
+
+/// `+08:00` or `-3:30`, within the range that MySQL takes.
+fn offset(text: &str) -> Option<Offset> {
+    let (sign, rest) = text.strip_prefix('+').map(|rest| (1, rest)).or_else(|| Some((-1, text.strip_prefix('-')?)))?;
+    let (hours, minutes) = rest.split_once(':').filter(|(_, minutes)| minutes.len() == 2)?;
+    let number = |digits: &str| digits.parse::<u8>().ok().filter(|_| !digits.starts_with('+')).map(i32::from);
+    let total = sign * (number(hours)? * 60 + number(minutes).filter(|minutes| *minutes < 60)?);
+    (-14 * 60 < total && total <= 14 * 60).then(|| Offset::from_seconds(total * 60).ok())?
+}
+
+fn count(options: &mut Options, name: &str, most: usize, notes: &mut Vec<String>) -> Result<Option<usize>, String> {
+    let Some(value) = options.take(name) else { return Ok(None) };
+    let count = value.parse().ok().filter(|count| *count > 0);
+    let count: usize = count.ok_or_else(|| format!("{name} must be a whole number above 0"))?;
+    if count > most {
+        notes.push(format!("{name} is lowered to its maximum of {most}"));
+    }
+    Ok(Some(count.min(most)))
+}
+
+fn timeout(options: &mut Options, name: &str) -> Result<Duration, String> {
+    let duration = match options.take(name).as_deref() {
+        None => return Ok(DEFAULT_TIMEOUT),
+        Some("0") => Some(Duration::ZERO),
+        Some(value) => value.parse::<SignedDuration>().ok().and_then(|duration| duration.try_into().ok()),
+    };
+    let duration: Duration = duration.ok_or_else(|| format!("{name} must be a duration such as 90s or 1m30s"))?;
+    Ok(if duration.is_zero() { LONGEST_TIMEOUT } else { duration.min(LONGEST_TIMEOUT) })
+}
+
+fn note_the_rest(mut options: Options, notes: &mut Vec<String>) -> Result<(), String> {
+    for name in WITHOUT_EFFECT {
+        options.take(name);
+    }
+    for (name, value, instead) in NOT_HONOURED {
+        if options.take_bool(name)? == Some(value) {
+            notes.push(format!("{name}={value} is ignored: {instead}"));
+        }
+    }
+    if options.take("tidb-txn-mode").is_some_and(|mode| !mode.eq_ignore_ascii_case("pessimistic")) {
+        notes.push("tidb-txn-mode is ignored: transactions are pessimistic, to keep a second writer out".to_owned());
+    }
+    for name in ["dry-run-delay", "dry-run-block-interval"] {
+        if options.take(name).is_some() {
+            notes.push(format!("{name} is ignored: a dry run is never slowed down"));
+        }
+    }
+    notes.extend(options.unknown());
+    Ok(())
+}

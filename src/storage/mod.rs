@@ -13,6 +13,8 @@ mod prefetch;
 mod remote;
 mod s3;
 mod service;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

@@ -49,7 +49,11 @@ impl Remote {
             Service::Gcs(options) => Box::new(blob::gcs(&bucket, options)?),
             Service::Azure(options) => Box::new(blob::azure(&bucket, options)?),
         };
-        Ok(Self { bucket, requests, retry, probe: Mutex::default() })
+        Ok(Self::new(bucket, requests, retry))
+    }
+
+    pub fn new(bucket: Bucket, requests: Box<dyn Requests>, retry: Retry) -> Self {
+        Self { bucket, requests, retry, probe: Mutex::default() }
     }
 
     pub async fn list(&self) -> Result<Vec<Object>> {

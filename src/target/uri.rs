@@ -230,3 +230,116 @@ fn note_the_rest(mut options: Options, notes: &mut Vec<String>) -> Result<(), St
     notes.extend(options.unknown());
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn with(options: &str) -> SinkUri {
+        parse(&format!("mysql://db/?{options}")).unwrap()
+    }
+
+    #[test]
+    fn the_defaults_are_upstreams() {
+        let sink = parse("tidb://db").unwrap();
+        assert_eq!(
+            (sink.address().as_str(), sink.user.as_str(), sink.password.expose_secret()),
+            ("db:4000", "root", "")
+        );
+        assert_eq!((sink.read_timeout, sink.tls, sink.time_zone, sink.notes.len()), (DEFAULT_TIMEOUT, None, None, 0));
+        assert_eq!(parse("mysql://[::1]:3306/\n").unwrap().address(), "[::1]:3306");
+    }
+
+    #[test]
+    fn a_password_may_hold_an_at_sign_or_be_base64() {
+        let sink = parse("mysql://dr:p@s:s+100%@db/").unwrap();
+        assert_eq!((sink.password.expose_secret(), sink.host.as_str()), ("p@s:s+100%", "db"));
+        assert!(sink.base64_password().is_none());
+        assert_eq!(parse("mysql://dr:c2VjcmV0IQ==@db/").unwrap().base64_password().unwrap().expose_secret(), "secret!");
+    }
+
+    #[test]
+    fn the_scheme_or_a_ca_turns_tls_on() {
+        assert_eq!(parse("mysql+ssl://db/").unwrap().tls, Some(Tls { ca: None, cert_and_key: None }));
+        let mutual = Tls { ca: Some("/me@home/ca".into()), cert_and_key: Some(("c".into(), "k".into())) };
+        assert_eq!(with("ssl-ca=/me@home/ca&ssl-cert=c&ssl-key=k").tls, Some(mutual));
+        let plain = with("ssl-cert=c&ssl-key=k");
+        assert!(plain.tls.is_none() && plain.notes[0].contains("TLS is off"));
+    }
+
+    #[test]
+    fn a_zone_is_a_name_or_an_offset() {
+        for (zone, minutes) in [("Asia%2FShanghai", 480), ("Etc/GMT+5", -300), ("+08:00", 480), ("-3:30", -210)] {
+            let zone = with(&format!("time-zone={zone}")).time_zone.unwrap();
+            assert_eq!(zone.to_offset(jiff::Timestamp::UNIX_EPOCH).seconds(), minutes * 60);
+        }
+        assert_eq!(with("time-zone=").time_zone, None);
+    }
+
+    #[test]
+    fn options_are_honoured_or_noted() {
+        let sink = with("worker-count=5000&max-txn-row=7&timeout=1m30s&read-timeout=0&write-timeout=1.5s&replace=0");
+        assert_eq!((sink.worker_count, sink.max_txn_rows), (Some(1024), Some(7)));
+        assert_eq!((sink.connect_timeout.as_secs(), sink.write_timeout.as_millis()), (90, 1500));
+        assert_eq!(sink.read_timeout, LONGEST_TIMEOUT);
+        assert_eq!(sink.fast_paths, FastPaths { load_data: None, replace: Some(false) });
+        assert_eq!(sink.notes, ["sink URI: worker-count is lowered to its maximum of 1024"]);
+
+        let quiet = with("safe-mode=false&where-clause=v1&batch-dml-enable=true&dry-run=true&has-vector-type=1");
+        assert!(quiet.notes.is_empty() && quiet.dry_run && quiet.has_vector_type);
+        let noted = with("tidb-txn-mode=optimistic&multi-stmt-enable=false&timezone=UTC").notes;
+        assert!(noted.len() == 3 && noted[2].contains("unknown option timezone"), "{noted:?}");
+    }
+
+    #[test]
+    fn a_wrong_uri_is_refused_with_its_cause() {
+        for (uri, cause) in [
+            ("db:3306", "not a URI"),
+            ("kafka://db/", "scheme"),
+            ("mysql:///", "host"),
+            ("mysql://::1/", "brackets"),
+            ("mysql://db:0/", "port"),
+            ("mysql://db:65536/", "port"),
+            ("mysql://root:12/34@db/", "%2F"),
+            ("mysql://db/?worker-count=0", "worker-count"),
+            ("mysql://db/?timeout=10", "duration"),
+            ("mysql://db/?read-timeout=-1s", "duration"),
+            ("mysql://db/?dry-run=yes", "true or false"),
+            ("mysql://db/?time-zone=Mars/Olympus", "IANA"),
+            ("mysql://db/?time-zone=Etc/Unknown", "IANA"),
+            ("mysql://db/?time-zone=+14:01", "IANA"),
+        ] {
+            let error = SinkUri::parse(&uri.into()).unwrap_err();
+            assert!(error.cause.contains(cause) && error.field.as_deref() == Some("sink_uri"), "{uri}: {error}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 500, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn an_escaped_login_comes_back_unchanged(user in ".{1,12}", password in ".{0,20}", port in 1..=u16::MAX) {
+            let [escaped_user, escaped] = [&user, &password].map(|text| utf8_percent_encode(text, NON_ALPHANUMERIC));
+            let sink = parse(&format!("mysql://{escaped_user}:{escaped}@db:{port}/")).unwrap();
+            prop_assert_eq!((&sink.user, sink.password.expose_secret(), sink.port), (&user, password.as_str(), port));
+        }
+
+        #[test]
+        fn an_unescaped_password_is_never_shown(noise in ["[/?&=@:#%0-9]{0,3}", "[ -~é]{0,3}", "[/?&=@:]{0,3}"]) {
+            let [a, b, c] = noise;
+            let shown = format!("{:?}", parse(&format!("mysql://root:{a}zq{b}zq{c}zq@db:3306/?worker-count=2")));
+            prop_assert!(!shown.contains("zq"), "{shown}");
+        }
+
+        #[test]
+        fn any_text_is_parsed_or_refused(uri in "(mysql://(db/\\?(time-zone|timeout)=)?)?(\\PC|[/?&=%:@+0-9]){0,20}") {
+            prop_assert!(parse(&uri).map_or_else(|cause| !cause.is_empty(), |sink| sink.port > 0));
+        }
+    }
+}

@@ -41,6 +41,7 @@ mod proxy;
 mod runtime;
 mod server;
 mod sql;
+pub mod stores;
 
 pub use fixture::Fixture;
 pub use process::{Process, cache_dir, free_port, scratch_dir, tool, wait_until};

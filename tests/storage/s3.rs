@@ -1,0 +1,152 @@
+use std::net::TcpListener;
+use std::sync::LazyLock;
+
+use redoubt_kit::stores::{BUCKET, Cutter, Minio};
+use redoubt_kit::{Fault, Proxy};
+
+use crate::{Sample, freeze, meta, redoubt, redoubt_with, run_hiding};
+
+/// Each test has a prefix of its own.
+pub static MINIO: LazyLock<Minio> = LazyLock::new(Minio::start);
+const KEYS: [&str; 2] = [Minio::ACCESS_KEY, Minio::SECRET_KEY];
+
+fn stored(sample: Sample, prefix: &str) -> Sample {
+    MINIO.upload(sample.path(), prefix);
+    sample
+}
+
+#[test]
+fn a_log_of_more_objects_than_one_page_is_recovered_and_its_neighbour_ignored() {
+    let sample = stored(Sample::new(1100, 2, 20), "many +é/log");
+    stored(Sample::new(1, 5000, 10), "many +é/log-of-another");
+    sample.assert_recovered_from(&MINIO.uri("/many +é/log/"));
+}
+
+#[test]
+fn a_download_that_is_cut_again_and_again_resumes_at_its_offset() {
+    let sample = stored(Sample::new(2, 20, 100_000), "cut");
+    let cutter = Cutter::to(MINIO.address(), 50_000);
+    sample.assert_recovered_from(&MINIO.uri_through(cutter.address(), "cut"));
+    assert!(cutter.cuts() >= 40);
+}
+
+#[test]
+fn lost_requests_and_replies_are_retried() {
+    let sample = stored(Sample::new(200, 2, 20), "lossy");
+    let proxy = Proxy::to(MINIO.address());
+    let listing = proxy.on("list-type", Fault::DropReply);
+    proxy.at_random(1, 0.2, &[Fault::Cut, Fault::DropReply]);
+    sample.assert_recovered_from(&MINIO.uri_through(proxy.address(), "lossy"));
+    assert!(listing.fired() && proxy.faults() > 10);
+}
+
+#[test]
+fn a_stall_is_shown_and_outlasted() {
+    let sample = stored(Sample::small(), "stall");
+    let proxy = Proxy::to(MINIO.address());
+    let (storage, silenced) = (MINIO.uri_through(proxy.address(), "stall"), proxy.on("_row_", Fault::BlackHole));
+    let output = sample.assert_recovered_by(|sink| {
+        redoubt(&["apply", "--storage", &storage, "--sink-uri", sink, "--retry-deadline", "10s"]).run()
+    });
+    assert!(silenced.fired() && output.mentions("retrying") && output.mentions("no answer"), "{output}");
+}
+
+#[test]
+fn a_store_that_stays_away_is_a_fault_worth_retrying() {
+    let proxy = Proxy::to(MINIO.address());
+    proxy.refuse(true);
+    let give_up = ["--retry-deadline", "1s", "--detailed-exit-codes"];
+    let output = run_hiding(meta(&MINIO.uri_through(proxy.address(), "away")).args(give_up), &KEYS);
+    assert_eq!(output.status.code(), Some(3), "{output}");
+    assert!(output.mentions("gave up") && output.mentions("s3://redo/away") && output.mentions(proxy.address()));
+}
+
+#[test]
+fn a_signal_ends_a_stalled_download() {
+    stored(Sample::small(), "signal");
+    let proxy = Proxy::to(MINIO.address());
+    let held = proxy.on("_row_", Fault::Hold);
+    let mut running = redoubt(&["inspect", "--storage", &MINIO.uri_through(proxy.address(), "signal")]).spawn();
+    held.wait();
+    proxy.stall(true);
+    running.process.terminate();
+    running.wait().assert_refused(&["cancelled"]);
+}
+
+#[test]
+fn an_object_that_goes_after_the_listing_is_never_taken_for_empty() {
+    let sample = stored(Sample::new(1, 2, 20), "gone");
+    let (proxy, name) = (Proxy::to(MINIO.address()), &sample.row_files()[0]);
+    let held = proxy.on("_row_", Fault::Hold);
+    let running = redoubt(&["inspect", "--storage", &MINIO.uri_through(proxy.address(), "gone")]).spawn();
+    held.wait();
+    MINIO.remove(&format!("gone/{name}"));
+    proxy.release();
+    running.wait().assert_refused(&[name, "removed"]);
+}
+
+#[test]
+fn wrong_keys_and_buckets_are_refused_at_once_and_no_key_is_shown() {
+    let uri = MINIO.uri("refused");
+    for (uri, cause) in [
+        (uri.replace(Minio::SECRET_KEY, "hunter2"), "SignatureDoesNotMatch"),
+        (uri.replace(Minio::ACCESS_KEY, "hunter2"), "InvalidAccessKeyId"),
+        (format!("{uri}&session-token=hunter2"), "InvalidTokenId"),
+        (uri.replace("//redo/", "//absent/"), "NoSuchBucket"),
+        (format!("{uri}&use-accelerate-endpoint=true"), "Accelerate"),
+        (format!("s3://{BUCKET}/refused?endpoint={}", MINIO.endpoint()), "no credentials"),
+    ] {
+        let output = run_hiding(meta(&uri).arg("--detailed-exit-codes"), &["hunter2", KEYS[0], KEYS[1]]);
+        assert!(output.status.code() == Some(2) && output.mentions(cause), "expected {cause}: {output}");
+    }
+}
+
+#[test]
+fn keys_can_come_from_the_environment() {
+    let sample = stored(Sample::small(), "environment");
+    let keys = [("AWS_ACCESS_KEY_ID", KEYS[0]), ("AWS_SECRET_ACCESS_KEY", KEYS[1])];
+    let uri = format!("s3://{BUCKET}/environment?endpoint={}", MINIO.endpoint());
+    sample.assert_meta_in(&run_hiding(redoubt_with(&keys, &["meta", "--storage", &uri]), &KEYS));
+}
+
+#[test]
+fn a_role_is_assumed_with_the_keys_and_the_metadata_service_is_left_alone() {
+    let sample = stored(Sample::small(), "role");
+    let (sts, metadata) = (Proxy::to(MINIO.address()), TcpListener::bind("127.0.0.1:0").unwrap());
+    let [sts_url, metadata_url] =
+        [sts.address().to_owned(), metadata.local_addr().unwrap().to_string()].map(|at| format!("http://{at}"));
+    let variables = [
+        ("AWS_ENDPOINT_URL_STS", sts_url.as_str()),
+        ("AWS_EC2_METADATA_SERVICE_ENDPOINT", &metadata_url),
+        ("AWS_EC2_METADATA_DISABLED", "false"),
+    ];
+    let assumed = sts.on("ExternalId=hunter2", Fault::Stall(Default::default()));
+    for options in ["", "&role-arn=arn:aws:iam::123456789012:role/dr&external-id=hunter2"] {
+        let uri = MINIO.uri("role") + options;
+        sample.assert_meta_in(&run_hiding(redoubt_with(&variables, &["meta", "--storage", &uri]), &["hunter2"]));
+    }
+    assert!(assumed.fired());
+    metadata.set_nonblocking(true).unwrap();
+    assert!(metadata.accept().is_err());
+}
+
+#[test]
+fn tls_is_verified_and_the_buckets_region_is_followed() {
+    let (minio, sample) = (Minio::start_with("eu-west-3", true), Sample::small());
+    minio.upload(sample.path(), "tls");
+    let trust = [("SSL_CERT_FILE", minio.certificate().to_str().unwrap())];
+    sample.assert_meta_in(&redoubt_with(&trust, &["meta", "--storage", &minio.uri("tls")]).run());
+    meta(&minio.uri("tls")).run().assert_refused(&["certificate"]);
+}
+
+#[test]
+fn an_upload_in_parts_outlives_lost_replies_and_takes_the_uris_options() {
+    let (sample, proxy) = (Sample::large(), Proxy::to(MINIO.address()));
+    let lost = ["partNumber=2", "<CompleteMultipartUpload"].map(|request| proxy.on(request, Fault::DropReply));
+    let options = "&storage-class=REDUCED_REDUNDANCY&object-lock-enabled=true";
+    freeze(&sample.uri(), &(MINIO.uri_through(proxy.address(), "parts") + options)).run().assert_success();
+    assert!(lost.iter().all(|trigger| trigger.fired()));
+    sample.assert_stored_at(&MINIO.uri("parts"));
+    let headers = MINIO.headers(&format!("parts/{}", sample.row_files()[0]));
+    assert!(headers.contains("reduced_redundancy"), "{headers}");
+}

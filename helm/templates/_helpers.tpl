@@ -1,0 +1,52 @@
+{{/* Short enough for a CronJob's name, which may have 52 characters, after "-dry-run". */}}
+{{- define "redoubt.name" -}}
+{{- $name := contains .Chart.Name .Release.Name | ternary .Release.Name (printf "%s-%s" .Release.Name .Chart.Name) -}}
+{{- $name = .Values.fullnameOverride | default $name -}}
+{{- if gt (len $name) 44 -}}
+{{- printf "%s-%s" (trunc 37 $name | trimAll "-.") (sha256sum $name | trunc 6) -}}
+{{- else -}}
+{{- $name -}}
+{{- end -}}
+{{- end -}}
+
+{{- define "redoubt.selector" -}}
+app.kubernetes.io/name: {{ .Chart.Name }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{- define "redoubt.daemonSelector" -}}
+{{ include "redoubt.selector" . }}
+app.kubernetes.io/component: daemon
+{{- end -}}
+
+{{- define "redoubt.labels" -}}
+{{ include "redoubt.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
+{{- end -}}
+
+{{- define "redoubt.serviceAccount" -}}
+{{- $fallback := .Values.serviceAccount.create | ternary (include "redoubt.name" .) "default" -}}
+{{- .Values.serviceAccount.name | default $fallback -}}
+{{- end -}}
+
+{{- define "redoubt.tokenSecret" -}}
+{{- .Values.daemon.auth.existingSecret | default (printf "%s-tokens" (include "redoubt.name" .)) -}}
+{{- end -}}
+
+{{- define "redoubt.host" -}}
+{{ include "redoubt.name" . }}.{{ .Release.Namespace }}.svc
+{{- end -}}
+
+{{/* The rest of the container's limit is for the program itself, its connections and the page cache. */}}
+{{- define "redoubt.quota" -}}
+{{- $limit := .Values.resources.limits.memory -}}
+{{- $text := kindIs "string" $limit | ternary $limit (int64 $limit | toString) -}}
+{{- $units := dict "" 1 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 -}}
+{{- $mib := div (mulf (regexFind "^[0-9.]+" $text) (get $units (regexFind "[A-Za-z]*$" $text)) | int64) 1048576 -}}
+{{- if lt $mib 128 -}}
+{{- fail "resources.limits.memory must be at least 128Mi" -}}
+{{- end -}}
+{{- div (mul (sub $mib 64) 3) 4 }}MiB
+{{- end -}}

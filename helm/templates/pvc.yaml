@@ -1,0 +1,20 @@
+{{- $persistence := .Values.daemon.persistence }}
+{{- if and .Values.daemon.enabled $persistence.enabled (not $persistence.existingClaim) }}
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: {{ include "redoubt.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "redoubt.labels" . | nindent 4 }}
+  annotations:
+    {{- /* The reports of past recoveries outlive the release. */}}
+    helm.sh/resource-policy: keep
+spec:
+  accessModes: [ReadWriteOnce]
+  {{- with $persistence.storageClass }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+  resources:
+    requests:
+      storage: {{ quote $persistence.size }}
+{{- end }}

@@ -1,0 +1,133 @@
+# docs/kubernetes.md has examples. The settings up to `daemon` are shared by the daemon, the Job and the CronJob.
+
+image:
+  # No image is published: build the Dockerfile and push it to a registry of yours.
+  repository: redoubt
+  # The chart's appVersion if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Replaces the release's name at the start of every resource's name.
+fullnameOverride: ""
+
+serviceAccount:
+  create: true
+  name: ""
+  # For a cloud role, such as eks.amazonaws.com/role-arn or iam.gke.io/gcp-service-account.
+  annotations: {}
+
+# The memory quota is three quarters of what limits.memory leaves after 64 MiB.
+resources:
+  requests:
+    cpu: 500m
+  limits:
+    memory: 2Gi
+
+scratch:
+  # Any volume source, such as `ephemeral` or `persistentVolumeClaim`; an emptyDir if empty.
+  volume: {}
+
+# Existing Secrets, each mounted at /secrets/NAME.
+secretMounts: []
+env: []
+envFrom: []
+# For a log on a volume, say.
+extraVolumes: []
+extraVolumeMounts: []
+
+podLabels: {}
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+priorityClassName: ""
+# Keep it above the daemon's drain_deadline.
+terminationGracePeriodSeconds: 30
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile:
+    type: RuntimeDefault
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+
+daemon:
+  enabled: true
+  # Anything from docs/settings.md but the addresses and the two directories. It goes into a ConfigMap, so give
+  # secrets as {file: /secrets/NAME/KEY} or {env: NAME}.
+  settings: {}
+  auth:
+    # If false, set tls.clientAuth or settings.allow_unauthenticated.
+    enabled: true
+    # A Secret of bearer tokens. If empty, the chart makes one with random tokens and keeps them across upgrades.
+    existingSecret: ""
+    # The Secret's keys for each role. The CronJob uses the first operator, and the ServiceMonitor the first viewer.
+    operators: [operator]
+    viewers: [viewer]
+  tls:
+    # A Secret with tls.crt and tls.key; no TLS if empty.
+    existingSecret: ""
+    # The key of the CA in that Secret; "" if the certificate is publicly trusted.
+    caKey: ca.crt
+    # Admits only clients with a certificate from that CA.
+    clientAuth: false
+  # The job store. If not enabled, jobs are forgotten with the pod.
+  persistence:
+    enabled: true
+    existingClaim: ""
+    size: 1Gi
+    storageClass: ""
+  service:
+    type: ClusterIP
+    port: 7420
+    annotations: {}
+
+# One recovery with `redoubt apply`, which needs no daemon. It starts as soon as the release is installed.
+job:
+  enabled: false
+  # Both are required: a URI, or a Secret's key for one that holds a credential.
+  #   storage: s3://bucket/prefix
+  #   sinkUri: {secret: NAME, key: KEY}
+  # Further flags, such as [--verify].
+  args: []
+  backoffLimit: 10
+
+# Scheduled dry runs.
+cronJob:
+  enabled: false
+  schedule: "0 3 * * *"
+  timeZone: Etc/UTC
+  suspend: false
+  # Either names from daemon.settings, and the daemon does the work:
+  #   storage: prod-redo
+  #   target: dr
+  # or `storage` and `sinkUri` as for the Job, and the pod does it.
+  args: []
+  backoffLimit: 2
+  # A pod that runs longer is stopped, so that it cannot hold up the later ones for ever.
+  activeDeadlineSeconds: 21600
+  # A Secret with the tls.crt and tls.key to show to a daemon that has tls.clientAuth.
+  clientTlsSecret: ""
+
+serviceMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
+  # Merged over the CA and server name that follow from daemon.tls; give cert and keySecret here for clientAuth.
+  tlsConfig: {}
+
+networkPolicy:
+  enabled: false
+  # Who may reach the API besides the release's own pods; by default, the same namespace.
+  from:
+    - podSelector: {}
+  # Egress rules for the storage, the target and DNS; egress is unrestricted if empty.
+  egress: []

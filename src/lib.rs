@@ -15,6 +15,9 @@ mod replay;
 mod retry;
 mod server;
 mod settings;
+mod storage;
+mod target;
 mod telemetry;
+mod uri;
 
 pub use cli::run;

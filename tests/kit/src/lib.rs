@@ -42,6 +42,7 @@ mod proxy;
 mod runtime;
 mod server;
 mod sql;
+pub mod stores;
 mod tidb;
 pub mod workload;
 

@@ -40,7 +40,7 @@ pub enum Command {
     /// The same commands as `cdc redo` spells them
     #[command(subcommand, after_help = examples!(
         "redoubt redo meta --storage file:///var/redo",
-        "redoubt redo apply --tmp-dir /var/tmp/redo --storage file:///var/redo --sink-uri mysql://root@db:4000/",
+        "redoubt redo apply --tmp-dir /var/tmp --storage file:///var/redo --sink-uri mysql://db:4000/",
     ))]
     Redo(Redo),
     /// Describe a log: its writer, range, files, tables and DDLs. Needs no target
@@ -57,7 +57,7 @@ pub enum Command {
     /// Compare every key that the log touches with the target, and write nothing
     #[command(after_help = examples!(
         "redoubt verify --storage s3://dr/redo --sink-uri mysql://root@db:3306/",
-        "redoubt verify --storage s3://dr/redo --sink-uri mysql://root@db:3306/ --filter 'shop.orders' --show-rows",
+        "redoubt verify --storage s3://dr/redo --sink-uri mysql://db:3306/ --filter 'shop.*' --show-rows",
     ))]
     Verify(Apply),
     /// Copy one meta and the files that it needs out of a live changefeed's storage
@@ -102,7 +102,7 @@ pub enum Redo {
     #[command(after_help = examples!(
         "redoubt apply --storage s3://dr/redo --sink-uri 'mysql://root@db:3306/?time-zone=UTC' --dry-run",
         "redoubt apply --storage s3://dr/redo --sink-uri 'mysql://root@db:3306/?time-zone=UTC' --verify",
-        "redoubt apply --storage file:///var/redo --sink-uri mysql://root@db:3306/ --until 2026-12-20T14:30:00Z",
+        "redoubt apply --storage s3://dr/redo --sink-uri mysql://db:3306/ --until 2026-12-20T14:30:00Z",
     ))]
     Apply(Apply),
     /// Print the range that a log can replay
@@ -197,7 +197,7 @@ pub enum Jobs {
     /// Queue a job, and print its id
     #[command(after_help = examples!(
         "redoubt jobs start --storage prod-redo --target dr --dry-run --wait",
-        "redoubt jobs start --job-id night-1 --storage s3://dr/redo --sink-uri mysql://root@db:3306/ --label team=dba",
+        "redoubt jobs start --job-id night-1 --storage s3://dr/redo --sink-uri mysql://db:3306/",
     ))]
     Start(Start),
     /// Print a job's state, and its report once it has ended
@@ -314,6 +314,7 @@ mod tests {
         walk(&Cli::command(), &mut |command| {
             let examples = command.get_after_help().unwrap_or_else(|| panic!("{command} has no examples")).to_string();
             for example in examples.lines().skip(1) {
+                assert!(example.len() <= 100, "help would wrap this, and it could not be pasted: {example}");
                 let words = example[example.find("redoubt ").unwrap()..].split(' ');
                 Cli::try_parse_from(words.map(|word| word.trim_matches(['\'', ')']))).map(drop).unwrap();
             }

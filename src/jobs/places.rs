@@ -4,17 +4,17 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use secrecy::{ExposeSecret, SecretString};
-use url::Url;
 
 use super::{Rejection, Spec};
 use crate::error::{Error, Result};
 use crate::recover::ApplyRequest;
 use crate::settings::units::format_size;
-use crate::settings::{Place, Settings, is_name};
+use crate::settings::{Place, Secret, Settings, is_name};
 use crate::storage::Location;
 use crate::target::uri::SinkUri;
+use crate::uri::{Options, Parts};
 
 /// URI options whose value is a file on the daemon's machine.
 const FILE_OPTIONS: [&str; 4] = ["credentials-file", "ssl-ca", "ssl-cert", "ssl-key"];
@@ -99,17 +99,10 @@ fn allowed_uri(settings: &Settings, field: &str, uri: &str) -> Result<SecretStri
     if !settings.allow_uris {
         return Err(forbidden(field, "this daemon takes only the storages and targets named in its settings"));
     }
-    if settings.file_roots.is_some() {
-        // Read as loosely as any URI parser might, so that no spelling of an option gets by.
-        let plain = uri.replace(['\t', '\r', '\n'], "");
-        let query = plain.trim().split_once('?').map_or("", |(_, query)| query);
-        for (name, value) in query.split('&').filter_map(|pair| pair.split_once('=')) {
-            let name = percent_decode_str(name).decode_utf8_lossy().to_lowercase().replace('_', "-");
-            if FILE_OPTIONS.contains(&name.trim()) && !value.is_empty() {
-                for value in [value, value.split('#').next().unwrap_or(value)] {
-                    confine(settings, field, Path::new(&*percent_decode_str(value).decode_utf8_lossy()))?;
-                }
-            }
+    // What is not a URI names no file, and its own parser says best what is wrong with it.
+    if let Ok(mut options) = Parts::split(uri, "").and_then(|parts| Options::parse(parts.query)) {
+        for path in FILE_OPTIONS.iter().filter_map(|name| options.take(name)) {
+            confine(settings, field, Path::new(&path))?;
         }
     }
     Ok(uri.into())
@@ -141,21 +134,25 @@ fn uri_of(place: &Place, setting: &str) -> Result<SecretString> {
     if place.password.is_none() && place.options.is_empty() {
         return Ok(uri);
     }
-    let malformed = || Error::invalid(&format!("{setting}.uri"), "is not a URI such as scheme://host/path");
-    let encode = |secret: SecretString| utf8_percent_encode(secret.expose_secret(), NON_ALPHANUMERIC).to_string();
-    let mut url = Url::parse(uri.expose_secret()).map_err(|_| malformed())?;
+    let Parts { scheme, authority, path, query } = Parts::split(uri.expose_secret(), "scheme://host/path")
+        .map_err(|cause| Error::invalid(&format!("{setting}.uri"), cause))?;
+    let encoded = |secret: &Secret, name: &str| -> Result<String> {
+        let secret = secret.read(&format!("{setting}.{name}"))?;
+        Ok(utf8_percent_encode(secret.expose_secret(), NON_ALPHANUMERIC).to_string())
+    };
+    let mut authority = authority.to_owned();
     if let Some(password) = &place.password {
-        url.set_password(Some(&encode(password.read(&format!("{setting}.password"))?))).map_err(|()| malformed())?;
+        let (login, host) = authority.rsplit_once('@').unwrap_or(("root", &authority));
+        if login.contains(':') {
+            return Err(Error::invalid(&format!("{setting}.password"), "the URI has a password too; give one"));
+        }
+        authority = format!("{login}:{}@{host}", encoded(password, "password")?);
     }
-    let mut query = Vec::new();
+    let mut options = String::new();
     for (name, value) in &place.options {
-        // A variable's name cannot hold a dash.
-        let value = encode(value.read(&format!("{setting}.options.{name}"))?);
-        query.push(format!("{}={value}", name.replace('_', "-")));
+        options += &format!("{name}={}&", encoded(value, &format!("options.{name}"))?);
     }
-    query.extend(url.query().map(str::to_owned));
-    url.set_query(Some(query.join("&")).filter(|query| !query.is_empty()).as_deref());
-    Ok(String::from(url).into())
+    Ok(format!("{scheme}://{authority}{path}?{options}{query}").into())
 }
 
 /// A name as it is; a URI without its user and options. Where a badly escaped password leaves doubt, less is shown.
@@ -163,22 +160,19 @@ pub fn without_credentials(given: &str) -> String {
     if is_name(given) {
         return given.to_owned();
     }
-    let Some((scheme, rest)) = given.split_once("://").filter(|(scheme, _)| !scheme.contains([':', '@', '?'])) else {
-        return "...".to_owned();
-    };
-    let (front, options) = rest.split_once(['?', '#']).unwrap_or((rest, ""));
+    let Ok(Parts { scheme, authority, path, query }) = Parts::split(given, "") else { return "...".to_owned() };
+    // An ampersand in the path is likely to be a mistyped question mark.
+    let front = format!("{authority}{}", path.split('&').next().unwrap_or_default());
     match front.rsplit_once('@') {
-        _ if front.starts_with('/') => format!("{scheme}://{front}"),
-        _ if options.contains('@') && front.contains(':') => format!("{scheme}://..."),
-        Some((_, place)) => format!("{scheme}://{place}"),
-        None => format!("{scheme}://{front}"),
+        _ if (query.contains('@') || path.contains('&')) && authority.contains(':') => format!("{scheme}://..."),
+        Some((login, place)) if login.contains(':') || authority.contains('@') => format!("{scheme}://{place}"),
+        _ => format!("{scheme}://{front}"),
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::settings::Secret;
 
     #[test]
     fn no_spelling_of_a_password_is_shown() {
@@ -187,7 +181,9 @@ mod tests {
             ("mysql://root:hunter2@db:3306/?time-zone=UTC", "mysql://db:3306/"),
             ("mysql://root:hun/ter@2@db/", "mysql://db/"),
             ("mysql://root:hun@ter?2@db/", "mysql://..."),
-            ("mysql://root:hunter#2@db/", "mysql://..."),
+            ("mysql://root:hunter#2@db/", "..."),
+            ("mysql:///root:hunter2@db/", "mysql://db/"),
+            ("s3://bucket/logs&secret-access-key=hunter2", "s3://bucket/logs"),
             ("root:hunter2@tcp(db)/", "..."),
             ("s3://bucket/logs?secret-access-key=hun@ter2", "s3://bucket/logs"),
             ("file:///var/a@b", "file:///var/a@b"),
@@ -205,7 +201,7 @@ mod tests {
             options: [("time_zone".to_owned(), secret("Etc/GMT+1"))].into(),
             description: String::new(),
         };
-        let expected = "mysql://dr:a%40b%2541%2F%20%2B@db:3306/?time-zone=Etc%2FGMT%2B1&timeout=5s";
+        let expected = "mysql://dr:a%40b%2541%2F%20%2B@db:3306/?time_zone=Etc%2FGMT%2B1&timeout=5s";
         assert_eq!(uri_of(&place, "targets.dr").unwrap().expose_secret(), expected);
     }
 

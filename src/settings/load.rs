@@ -83,6 +83,15 @@ fn explain(error: ConfigError) -> Error {
     if let Some((before, rest)) = text.split_once("string \"") {
         text = format!("{before}a string{}", rest.rfind("\", expected").map_or("", |end| &rest[end + 1..]));
     }
+    if let Some((kind, rest)) = text.strip_prefix("enum ").and_then(|text| text.split_once(" does not have variant")) {
+        let choices = match kind {
+            "Role" => "viewer or operator",
+            "LogLevel" => "debug, info, warn or error",
+            "LogFormat" => "auto, text or json",
+            _ => "another value",
+        };
+        text = format!("expected {choices}{}", rest.rfind(" for key").map_or("", |at| &rest[at..]));
+    }
     Error::new(Code::InvalidArgument, format!("settings: {text}"), "Correct it; docs/settings.md lists every setting.")
 }
 
@@ -137,6 +146,7 @@ mod tests {
             "[targets.dr]\nuri = mysql://root:hunter2@db",
             "[targets]\ndr = 'mysql://root:hunter2@db'",
             "tokens = 'hunter2'",
+            "[tokens.a]\nrole = 'hunter2'\ntoken = 'viewer'",
             "max_queued_jobs = 'hunter2'",
             "[tokens.a]\nrole = 'viewer'\ntoken = ['hunter2']",
         ] {

@@ -329,7 +329,8 @@ mod tests {
             ..Default::default()
         };
         let ddls = vec![DdlReport { sql: "x".repeat(4000), ..Default::default() }; 2000];
-        Report { log: "default/feed".into(), tables: (0..20_000).map(table).collect(), ddls, ..Default::default() }
+        let range = Some(Range { checkpoint: Tso(1), resolved: Tso(2) });
+        Report { range, tables: (0..20_000).map(table).collect(), ddls, ..Default::default() }
     }
 
     #[test]

@@ -3,9 +3,21 @@
 //! The supported interfaces are the `redoubt` command and its gRPC API. The library exists to serve the binary.
 
 mod change;
+mod cli;
+mod ddl;
 mod error;
+mod filter;
+mod jobs;
 mod ledger;
 mod quota;
 mod recover;
 mod replay;
 mod retry;
+mod server;
+mod settings;
+mod storage;
+mod target;
+mod telemetry;
+mod uri;
+
+pub use cli::run;

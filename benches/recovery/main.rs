@@ -1,0 +1,78 @@
+//! Times whole recoveries by the real binary, each beside a yardstick taken in the same run. Start it with
+//! `scripts/bench`.
+
+mod measure;
+mod report;
+mod scenario;
+
+use std::path::PathBuf;
+
+use clap::{Parser, ValueEnum};
+use measure::Bench;
+use redoubt_kit::workload::Kind;
+use redoubt_kit::{Flavour, Product, Server};
+use scenario::Scenario;
+
+/// Times whole recoveries against private servers, checks their rows, and prints a Markdown table.
+#[derive(Parser)]
+#[command(
+    bin_name = "scripts/bench",
+    after_help = "Examples:\n  scripts/bench\n  scripts/bench --server mariadb,mysql --chart chart.svg all\n  \
+                  scripts/bench --scale 0.1 --repeats 1 hot dry-run\n\n\
+                  With --debug as the first argument nothing is optimised, which is only good for trying the benchmark."
+)]
+struct Options {
+    #[arg(default_values = ["inserts", "updates", "hot", "orders"])]
+    scenarios: Vec<Scenario>,
+    /// mariadb, mysql, or both with a comma.
+    #[arg(long, value_delimiter = ',', default_value = "mariadb")]
+    server: Vec<Flavour>,
+    /// Multiplies every size; 1 is a million changes.
+    #[arg(long, default_value_t = 1.0)]
+    scale: f64,
+    /// Runs of each measurement; the median counts.
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
+    repeats: u16,
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    /// The workload of the scenarios that do not name one.
+    #[arg(long, default_value = "inserts")]
+    workload: Kind,
+    /// The redoubt to measure; by default a release build of this tree.
+    #[arg(long, default_value = env!("CARGO_BIN_EXE_redoubt"), hide_default_value = true)]
+    binary: PathBuf,
+    /// The quota of the runs that do not set their own; by default the binary's.
+    #[arg(long)]
+    memory_limit: Option<String>,
+    /// Added to the sink URI, as in 'worker-count=4&replace=false'.
+    #[arg(long)]
+    sink_options: Option<String>,
+    /// Also draw the ratios into this SVG file.
+    #[arg(long)]
+    chart: Option<PathBuf>,
+    /// Passed by `cargo bench`, and not by `cargo test`.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+fn main() -> std::io::Result<()> {
+    let options = Options::parse();
+    if !options.bench {
+        return Ok(());
+    }
+    let all = options.scenarios.contains(&Scenario::All);
+    let scenarios = if all { &Scenario::value_variants()[1..] } else { &options.scenarios[..] };
+    let mut rows = Vec::new();
+    println!("{}", report::HEADING);
+    for &flavour in &options.server {
+        let server = Server::start_durable(flavour, &[]);
+        let bench = Bench { server, product: Product::at(&options.binary), options: &options };
+        for scenario in scenarios {
+            scenario.run(&bench, &mut |row| {
+                println!("{}", report::line(flavour, &row));
+                rows.push((flavour, row));
+            });
+        }
+    }
+    options.chart.map_or(Ok(()), |path| std::fs::write(path, report::chart(&rows)))
+}

@@ -21,10 +21,10 @@ declare -A sources=(
     [grpcurl]='conda grpcurl'
     [buf]='conda buf'
     [minio]='conda minio-server'
-    [helm]='conda kubernetes-helm'
-    [kubectl]='conda kubernetes-client'
-    [kube-apiserver]='conda kubernetes-server'
-    [kube-controller-manager]='conda kubernetes-server'
+    [helm]='conda kubernetes-helm=4'
+    [kubectl]='conda kubernetes-client=1.34'
+    [kube-apiserver]='conda kubernetes-server=1.34'
+    [kube-controller-manager]='conda kubernetes-server=1.34'
     [etcd]='conda etcd'
     [go]='conda go-nocgo'
     [azurite-blob]='npm azurite@3.37.0'
@@ -91,7 +91,7 @@ install_conda() {
 }
 
 install_npm() {
-    have node && have npm && npm install --ignore-scripts --no-audit --no-fund --prefix "$cache/npm" "$@"
+    have node && have npm && npm install --loglevel error --ignore-scripts --no-audit --no-fund --prefix "$cache/npm" "$@"
 }
 
 install_go() {

@@ -59,7 +59,7 @@ pub enum Command {
         "redoubt verify --storage s3://dr/redo --sink-uri mysql://root@db:3306/",
         "redoubt verify --storage s3://dr/redo --sink-uri mysql://db:3306/ --filter 'shop.*' --show-rows",
     ))]
-    Verify(Apply),
+    Verify(Box<Apply>),
     /// Copy one meta and the files that it needs out of a live changefeed's storage
     #[command(after_help = examples!("redoubt freeze --storage s3://dr/redo --to file:///var/drill"))]
     Freeze {
@@ -104,7 +104,7 @@ pub enum Redo {
         "redoubt apply --storage s3://dr/redo --sink-uri 'mysql://root@db:3306/?time-zone=UTC' --verify",
         "redoubt apply --storage s3://dr/redo --sink-uri mysql://db:3306/ --until 2026-12-20T14:30:00Z",
     ))]
-    Apply(Apply),
+    Apply(Box<Apply>),
     /// Print the range that a log can replay
     #[command(after_help = examples!(
         "redoubt meta --storage file:///var/redo",
@@ -199,7 +199,7 @@ pub enum Jobs {
         "redoubt jobs start --storage prod-redo --target dr --dry-run --wait",
         "redoubt jobs start --job-id night-1 --storage s3://dr/redo --sink-uri mysql://db:3306/",
     ))]
-    Start(Start),
+    Start(Box<Start>),
     /// Print a job's state, and its report once it has ended
     #[command(after_help = examples!("redoubt jobs status night-1 --follow"))]
     Status {

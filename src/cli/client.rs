@@ -114,13 +114,15 @@ pub async fn run(command: Jobs, daemon: &Daemon, json: bool) -> Outcome {
             (client.resume(pb::ResumeRequest { job_id, ..choices.request()? }).await?.into_inner(), wait)
         }
         Jobs::Cancel { job_id } => {
-            return Ok(describe(&client.cancel(pb::CancelRequest { job_id }).await?.into_inner(), json));
+            describe(&client.cancel(pb::CancelRequest { job_id }).await?.into_inner(), json);
+            return Ok(());
         }
         Jobs::Status { job_id, follow: true } => return follow(&mut client, &job_id, json).await,
         Jobs::Status { job_id, follow } => {
             let mut snapshots = client.status(pb::StatusRequest { job_id, follow }).await?.into_inner();
             let job = snapshots.message().await?.ok_or_else(|| Error::internal("the daemon sent no snapshot"))?;
-            return Ok(describe(&with_whole_report(&mut client, job).await, json));
+            describe(&with_whole_report(&mut client, job).await, json);
+            return Ok(());
         }
         Jobs::List { states, labels, limit } => return list(&mut client, &states, &labels, limit, json).await,
     };

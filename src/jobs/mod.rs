@@ -153,10 +153,9 @@ impl Jobs {
                 Ok(spec) => self.queue_again(job, &spec).await.map_err(Error::from),
                 Err(error) => Err(error),
             };
+            let (call, caller, outcome) = ("Resume", "daemon", "Ok");
             match resumed {
-                Ok(_) => {
-                    tracing::info!(target: telemetry::AUDIT, job_id = id, caller = "daemon", call = "Resume", outcome = "Ok", "audit")
-                }
+                Ok(_) => tracing::info!(target: telemetry::AUDIT, call, caller, job_id = id, outcome, "audit"),
                 Err(error) => tracing::warn!(job_id = id, "the interrupted job is not resumed: {}", error.cause),
             }
         }

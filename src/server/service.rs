@@ -90,7 +90,9 @@ impl Call {
             let outcome = format!("{:?}", answer.as_ref().map_or_else(Status::code, |_| tonic::Code::Ok));
             let Caller { name: caller, peer, .. } = &self.caller;
             let (call, span) = (self.method, &self.span);
-            tracing::info!(target: telemetry::AUDIT, parent: span, call, caller, peer, job_id, target = place, outcome, "audit");
+            tracing::info!(
+                target: telemetry::AUDIT, parent: span, call, caller, peer, job_id, target = place, outcome, "audit"
+            );
             answer
         });
         detached.await.unwrap_or_else(|_| Err(Error::internal("the call panicked").into()))

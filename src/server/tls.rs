@@ -43,7 +43,7 @@ impl Tls {
         Ok(Some(Self { files, current: Mutex::new((Ok(pems), acceptor)) }))
     }
 
-    /// Compares contents, not times: Kubernetes swaps a link, and reading three small files costs less than a handshake.
+    /// Compares contents, not times: Kubernetes swaps a link, and three small reads cost less than a handshake.
     pub fn acceptor(&self) -> TlsAcceptor {
         let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
         let pems = self.files.read();

@@ -15,7 +15,11 @@ fn instructions(instruction: &str) -> Vec<String> {
 }
 
 fn shell(dir: &Path, script: &str) -> Invocation {
-    Product::at("env").command(["-C"]).arg(dir).args(["sh", "-c", script])
+    // Cargo sets these for a test. Build scripts watch them, so a nested build would otherwise start from scratch.
+    let names = std::env::vars_os().map(|(name, _)| name.display().to_string());
+    let ours = |name: &String| ["CARGO_PKG_", "CARGO_MANIFEST_", "OUT_DIR"].iter().any(|start| name.starts_with(start));
+    let unset = names.filter(ours).map(|name| format!("--unset={name}"));
+    Product::at("env").command(unset).arg("-C").arg(dir).args(["sh", "-c", script])
 }
 
 /// Lays out the image around `binary`, and runs its entry point with nothing but the image's own libraries.

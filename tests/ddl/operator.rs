@@ -1,0 +1,98 @@
+//! A statement that cannot run stops the job, and the operator can get past it.
+
+use redoubt_kit::log::{Ddl, Generation, Table, ts};
+use redoubt_kit::{on_each_flavour, row};
+
+use crate::{Case, outcomes, report, rows, start_with, table};
+
+/// A row, the DDL at `ts(2)`, and another row.
+fn around(ddl: &Ddl) -> Case {
+    Case::new(Generation::V2, |log| {
+        log.insert(ts(1), &table("t", 100), &row![1, 10]);
+        log.ddl(ts(2), ddl);
+        log.insert(ts(3), &table("t", 100), &row![2, 20]);
+    })
+}
+
+#[test]
+fn a_statement_that_the_target_rejects_stops_the_job_until_it_is_skipped() {
+    let t = table("t", 100);
+    let case = around(&Ddl::alter(Ddl::ADD_INDEX, &t, "ALTER TABLE t ADD INDEX i ((no_such_function(n)))"));
+    on_each_flavour(|server| {
+        start_with(server, &[&t]);
+        case.apply(server).run().assert_refused(&[&format!("--skip-ddl {}", ts(2)), "--replace-ddl"]);
+        assert!(!rows(server, "app.t").contains(&"2 20".to_owned()));
+
+        let report = report(case.apply(server).args(["--json", "--skip-ddl", &ts(2).to_string()]).run());
+        assert_eq!(outcomes(&report), ["SKIPPED"]);
+        assert_eq!(rows(server, "app.t"), ["1 10", "2 20"]);
+    });
+}
+
+#[test]
+fn the_operators_statement_runs_in_place_of_the_logged_one() {
+    let wider = Table::new("app", "t", 100, "id INT PRIMARY KEY, n INT, extra INT");
+    let case = Case::new(Generation::Ticdc857, |log| {
+        log.insert(ts(1), &table("t", 100), &row![1, 10]);
+        log.ddl(ts(2), &Ddl::alter(Ddl::ADD_COLUMN, &wider, "ALTER TABLE `t` ADD COLUMN `extra` NOVEL_TYPE"));
+        log.insert(ts(3), &wider, &row![2, 20, 200]);
+    });
+    on_each_flavour(|server| {
+        start_with(server, &[&table("t", 100)]);
+        case.apply(server).run().assert_refused(&[&ts(2).to_string()]);
+
+        let replacement = format!("{}=ALTER TABLE t ADD extra INT DEFAULT 5 COMMENT 'a=b';", ts(2));
+        assert_eq!(
+            outcomes(&report(case.apply(server).args(["--json", "--replace-ddl", &replacement]).run())),
+            ["REPLACED"]
+        );
+        assert_eq!(rows(server, "app.t"), ["1 10 5", "2 20 200"]);
+    });
+}
+
+#[test]
+fn what_cannot_be_understood_is_refused_before_the_first_write() {
+    let t = table("t", 100);
+    let strange = [
+        Ddl::alter(199, &t, "ALTER TABLE t SOMETHING NEW"),
+        Ddl::alter(Ddl::ADD_COLUMN, &t, "REFRESH MATERIALIZED VIEW t"),
+        Ddl::alter(Ddl::COMMENT, &t, "ALTER TABLE t COMMENT 'never closed"),
+        Ddl::alter(25, &table("gone", 90), "RECOVER TABLE BY JOB 53"),
+    ];
+    on_each_flavour(|server| {
+        for ddl in &strange {
+            start_with(server, &[&t]);
+            let case = around(ddl);
+            case.apply(server).run().assert_refused(&[&ts(2).to_string(), "--skip-ddl"]);
+            assert_eq!(rows(server, "app.t"), [""; 0], "{}", ddl.query);
+
+            case.apply(server).args(["--skip-ddl", &ts(2).to_string()]).run().assert_success();
+            assert_eq!(rows(server, "app.t"), ["1 10", "2 20"], "{}", ddl.query);
+        }
+    });
+}
+
+#[test]
+fn an_error_that_upstream_ignores_does_not_hide_the_other_clauses() {
+    let t = table("t", 100);
+    let query = "ALTER TABLE t ADD INDEX taken (n), ADD UNIQUE wanted (id, n)";
+    let case = around(&Ddl::alter(Ddl::MULTI_ALTER, &t, query));
+    on_each_flavour(|server| {
+        start_with(server, &[&t]);
+        server.exec("ALTER TABLE app.t ADD INDEX taken (id)");
+        case.apply(server).run().assert_refused(&[&ts(2).to_string()]);
+    });
+}
+
+#[test]
+fn a_ts_at_which_the_log_has_no_ddl_is_a_mistake() {
+    let t = table("t", 100);
+    let case = around(&Ddl::truncate(&t, 101));
+    on_each_flavour(|server| {
+        start_with(server, &[&t]);
+        let wrong = (ts(2) + 1).to_string();
+        case.apply(server).args(["--skip-ddl", &wrong]).run().assert_refused(&[&wrong]);
+        case.apply(server).args(["--replace-ddl", &format!("{wrong}=TRUNCATE t")]).run().assert_refused(&[&wrong]);
+        assert_eq!(rows(server, "app.t"), [""; 0]);
+    });
+}

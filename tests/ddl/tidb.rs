@@ -1,0 +1,163 @@
+//! TiDB as the target, played by a proxy in front of MySQL.
+//!
+//! The first test takes the real TiDB that `REDOUBT_TEST_SINK_URI` names instead, as every test of the other modules
+//! does but those of rewrites. The rest need errors and delays on cue, which only the proxy gives.
+
+use redoubt_kit::log::{Ddl, Generation, Table, ts};
+use redoubt_kit::{Flavour, Lease, Server, TiDb, row, wait_until};
+
+use crate::{Case, rows, start_with, table};
+
+fn imitation() -> (TiDb, Lease) {
+    let server = Server::lease(Flavour::MySql);
+    start_with(&server, &[&table("t", 100)]);
+    (TiDb::in_front_of(&server), server)
+}
+
+/// A row, an index that a second run would add again, and another row.
+fn indexing() -> Case {
+    let t = table("t", 100);
+    Case::new(Generation::V2, |log| {
+        log.insert(ts(1), &t, &row![1, 10]);
+        log.ddl(ts(2), &Ddl::alter(Ddl::ADD_INDEX, &t, "ALTER TABLE t ADD INDEX (n)"));
+        log.insert(ts(3), &t, &row![2, 20]);
+    })
+}
+
+fn indexes(server: &Server) -> usize {
+    server.lines("SHOW INDEX FROM app.t WHERE Column_name = 'n'").len()
+}
+
+#[track_caller]
+fn assert_indexed_once(server: &Server) {
+    assert_eq!((rows(server, "app.t"), indexes(server)), (vec!["1 10".to_owned(), "2 20".to_owned()], 1));
+}
+
+#[test]
+fn tidbs_own_tables_arrive_with_ttl_off_and_a_syncpoint() {
+    let events = Table::new("app", "events", 110, "id BIGINT PRIMARY KEY, made DATETIME");
+    let create = "CREATE TABLE events (id BIGINT /*T![auto_rand] AUTO_RANDOM(5) */ PRIMARY KEY, made DATETIME) \
+                  /*T![ttl] TTL = made + INTERVAL 1 DAY */ PLACEMENT POLICY = east";
+    let case = Case::new(Generation::V2, |log| {
+        log.ddl(ts(1), &Ddl::create_table(&events, create));
+        log.insert(ts(2), &events, &row![1_i64 << 60, "2020-01-01 00:00:00"]);
+    });
+    let real = Flavour::chosen() == [Flavour::Outside];
+    let server = Server::lease(if real { Flavour::Outside } else { Flavour::MySql });
+    let proxy = (!real).then(|| TiDb::in_front_of(&server));
+    start_with(&server, &[&table("t", 100)]);
+
+    let sink = proxy.as_ref().map_or(server.uri(), |proxy| proxy.uri().to_owned());
+    case.apply_to(&sink).args(["--verify", "--syncpoint"]).run().assert_success();
+
+    assert_eq!(rows(&server, "app.events"), ["1152921504606846976 2020-01-01 00:00:00"]);
+    let (definition, external_ts) = match &proxy {
+        Some(proxy) => (proxy.jobs().remove(0).query, proxy.global("tidb_external_ts")),
+        None => (server.connect().definition("app", "events"), server.lines("SELECT @@tidb_external_ts").remove(0)),
+    };
+    let definition = definition.replace(' ', "");
+    assert!(definition.contains("AUTO_RANDOM(5)") && definition.contains("TTL_ENABLE='OFF'"), "{definition}");
+    assert!(!definition.contains("PLACEMENT"), "{definition}");
+    assert_ne!(external_ts, "0");
+    assert_eq!(server.lines("SELECT secondary_ts FROM tidb_cdc.syncpoint_v1"), [external_ts]);
+}
+
+#[test]
+fn every_session_that_writes_is_set_up_for_tidb() {
+    let (tidb, server) = imitation();
+    tidb.forget_variable("tidb_placement_mode");
+    indexing().apply_to(&format!("{}&tidb-txn-mode=optimistic", tidb.uri())).run().assert_success();
+    assert_indexed_once(&server);
+
+    let writers = tidb.writers();
+    assert!(writers.len() >= 2);
+    for session in writers {
+        let on = |name: &str| matches!(session[name].as_str(), "1" | "ON");
+        assert_eq!(session["tidb_txn_mode"], "PESSIMISTIC");
+        assert!(on("tidb_cdc_write_source") && on("allow_auto_random_explicit_insert"), "{session:?}");
+        assert!(on("tidb_constraint_check_in_place_pessimistic") && !on("tidb_enable_external_ts_read"), "{session:?}");
+    }
+}
+
+#[test]
+fn errors_that_pass_are_retried_and_others_stop_the_job() {
+    for codes in [[9007, 8027], [8028, 9001], [9002, 9003], [9004, 9005]] {
+        let (tidb, server) = imitation();
+        tidb.fail("INTO `app`.`t`", codes[0]);
+        tidb.fail("ADD INDEX", codes[1]);
+        tidb.fail("COMMIT", codes[0]);
+        indexing().apply_to(tidb.uri()).run().assert_success();
+        assert_eq!(tidb.errors_left(), 0);
+        assert_indexed_once(&server);
+    }
+    let (tidb, server) = imitation();
+    tidb.fail("INTO `app`.`t`", 8025);
+    indexing().apply_to(tidb.uri()).run().assert_refused(&["8025", "app.t"]);
+    assert_eq!(rows(&server, "app.t"), [""; 0]);
+}
+
+#[test]
+fn batches_shrink_to_fit_the_transaction_limit() {
+    let (tidb, server) = imitation();
+    tidb.limit_transactions(4000);
+    let t = table("t", 100);
+    let case = Case::new(Generation::V2, |log| (1..=2000).for_each(|id| log.insert(ts(1), &t, &row![id, id])));
+    case.apply_to(tidb.uri()).run().assert_success();
+    assert!(tidb.transactions_refused() > 0);
+    assert_eq!(server.lines("SELECT COUNT(*), SUM(n) FROM app.t"), ["2000\t2001000"]);
+}
+
+#[test]
+fn a_long_ddl_is_waited_for_after_its_connection_is_lost() {
+    let (tidb, server) = imitation();
+    tidb.hold_jobs(true);
+    let case = indexing();
+    let mut running = case.apply_to(tidb.uri()).spawn();
+    tidb.wait_for_job("running");
+    tidb.network.cut();
+    tidb.network.on("ddl_jobs", redoubt_kit::Fault::Stall(Default::default())).wait();
+    assert!(running.is_running());
+    assert_eq!(rows(&server, "app.t"), ["1 10"]);
+
+    tidb.hold_jobs(false);
+    running.wait().assert_success();
+    assert_eq!(tidb.jobs().len(), 1);
+    assert_indexed_once(&server);
+}
+
+#[test]
+fn a_ddl_that_outlives_a_killed_job_is_not_run_again() {
+    let (tidb, server) = imitation();
+    tidb.hold_jobs(true);
+    let case = indexing();
+    let running = case.apply_to(tidb.uri()).spawn();
+    tidb.wait_for_job("running");
+    running.kill();
+    tidb.hold_jobs(false);
+
+    case.apply_to(tidb.uri()).run().assert_success();
+    assert_eq!(tidb.jobs().len(), 1);
+    assert_indexed_once(&server);
+}
+
+#[test]
+fn cancel_ends_the_ddl_job_and_returns_once_it_has_stopped() {
+    let (tidb, server) = imitation();
+    tidb.hold_jobs(true);
+    let case = indexing();
+    let mut running = case.apply_to(tidb.uri()).spawn();
+    tidb.wait_for_job("running");
+    running.process.terminate();
+    tidb.wait_for_job("rollingback");
+    let requests = tidb.network.requests();
+    wait_until("Redoubt to look at the job again", || tidb.network.requests() > requests + 1 || !running.is_running());
+    assert!(running.is_running(), "{}", running.wait());
+
+    tidb.hold_jobs(false);
+    let output = running.wait();
+    assert!(!output.status.success() && output.mentions("cancelled"), "{output}");
+    assert_eq!(indexes(&server), 0);
+
+    case.apply_to(tidb.uri()).run().assert_success();
+    assert_indexed_once(&server);
+}

@@ -202,6 +202,7 @@ impl std::error::Error for Error {}
 
 impl From<tokio::task::JoinError> for Error {
     fn from(error: tokio::task::JoinError) -> Self {
-        if error.is_cancelled() { Self::cancelled() } else { Self::internal(error) }
+        // A panic's own message could quote a row.
+        if error.is_cancelled() { Self::cancelled() } else { Self::internal("a task panicked") }
     }
 }

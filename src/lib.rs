@@ -11,6 +11,7 @@ mod jobs;
 mod ledger;
 mod quota;
 mod recover;
+mod redo;
 mod replay;
 mod retry;
 mod server;
@@ -19,5 +20,11 @@ mod storage;
 mod target;
 mod telemetry;
 mod uri;
+mod work;
 
 pub use cli::run;
+
+/// A panic fails one job. What it left behind a lock is still good enough to report and to clean up.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

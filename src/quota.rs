@@ -70,7 +70,7 @@ impl Quota {
         self.try_reserve(bytes).ok_or_else(|| self.too_small(what, bytes))
     }
 
-    fn too_small(&self, what: &str, bytes: u64) -> Error {
+    pub fn too_small(&self, what: &str, bytes: u64) -> Error {
         let (need, limit) = (bytes.div_ceil(MIB), self.limit() / MIB);
         Error::new(
             Code::QuotaTooSmall,
@@ -87,12 +87,6 @@ impl Quota {
         let kib = permit.num_permits() as u64;
         self.0.peak_kib.fetch_max(self.0.used_kib.fetch_add(kib, Relaxed) + kib, Relaxed);
         Reservation { quota: self.clone(), permit }
-    }
-}
-
-impl Reservation {
-    pub fn bytes(&self) -> u64 {
-        self.permit.num_permits() as u64 * KIB
     }
 }
 

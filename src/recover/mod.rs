@@ -1,28 +1,34 @@
-//! Skeleton.
-#![allow(unused)]
+//! The things that a user can ask for, each put together from a log, the engine and a target.
 
+mod apply;
+mod freeze;
+mod inspect;
 mod request;
 
-use std::path::Path;
 use std::time::Duration;
 
-pub use request::{ApplyRequest, Context, DEFAULT_RETRY_DEADLINE, LogRequest, Mode};
+pub use apply::{apply, validate};
+pub use freeze::{Frozen, freeze};
+pub use inspect::{Inspection, inspect};
+pub use request::{ApplyRequest, Context, DEFAULT_RETRY_DEADLINE, LogRequest};
 use secrecy::SecretString;
 use serde::Serialize;
 
-use crate::change::{Range, TableName, Tso};
-use crate::error::{Error, Result};
+use crate::change::Range;
+use crate::error::{Code, Error, Result};
+use crate::ledger::admin;
 pub use crate::ledger::{LedgerTable, LedgerView, Seal};
+use crate::redo::{self, Log, Observer};
+pub use crate::replay::job::Mode;
+use crate::replay::progress::{Phase, Progress};
+use crate::retry::Retry;
+use crate::storage::{Location, Storage};
+use crate::target::uri::SinkUri;
+use crate::target::{Session, Target};
+use crate::work::Workshop;
 
-/// Checks all that needs no I/O. Errors name the field.
-pub fn validate(request: &ApplyRequest) -> Result<()> {
-    Ok(())
-}
-
-/// Applies, dry-runs or verifies. The report is `context.progress.report()`, whatever the outcome.
-pub async fn apply(request: &ApplyRequest, context: &Context) -> Result<()> {
-    Err(Error::internal("engine not merged yet"))
-}
+/// How long a target that has never answered is tried. A mistyped address should not take ten minutes to show.
+const FIRST_CONTACT: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Meta {
@@ -33,68 +39,90 @@ pub struct Meta {
     pub version: i64,
 }
 
+impl Meta {
+    fn of(meta: &redo::Meta) -> Self {
+        Self { changefeed: meta.changefeed.clone(), range: meta.range, version: meta.version }
+    }
+}
+
+impl Observer for Progress {
+    fn read(&self, bytes: u64, records: u64) {
+        self.read(bytes, records);
+    }
+
+    fn warn(&self, warning: String) {
+        self.warn(warning);
+    }
+}
+
+impl Context {
+    fn workshop(&self) -> Workshop {
+        Workshop::new(self.progress.quota().clone(), &self.cancel)
+    }
+
+    fn retry(&self, request: &LogRequest, shop: &Workshop) -> Retry {
+        Retry { deadline: request.retry_deadline, cancel: shop.cancel.clone(), faults: self.progress.faults().clone() }
+    }
+}
+
+async fn open_log(request: &LogRequest, context: &Context, shop: &Workshop) -> Result<Log> {
+    context.progress.enter(Phase::Planning, 0);
+    let storage = Storage::open(Location::parse(&request.storage)?, context.retry(request, shop)).await?;
+    Log::open(storage, request.changefeed.as_deref()).await
+}
+
+/// For work that leaves nothing running on the target when it is dropped.
+async fn within<T>(shop: &Workshop, work: impl Future<Output = Result<T>>) -> Result<T> {
+    shop.cancel.run_until_cancelled(Box::pin(work)).await.unwrap_or_else(|| Err(Error::cancelled()))
+}
+
+async fn conclude<T>(context: &Context, shop: &Workshop, outcome: Result<T>) -> Result<T> {
+    shop.close().await;
+    match outcome {
+        Ok(_) => drop(context.progress.enter(Phase::Done, 0)),
+        Err(_) => context.progress.leave_phase(),
+    }
+    outcome
+}
+
+fn deleted(log: &Log) -> Option<Error> {
+    let cause = format!(
+        "{} says that the changefeed was removed, so its files may be partly deleted",
+        log.deleted_marker.as_ref()?
+    );
+    Some(Error::new(Code::LogIncomplete, cause, "Use a copy of the log from before the changefeed was removed."))
+}
+
+async fn warn_if_advancing(log: &Log, progress: &Progress) -> Result<()> {
+    if log.is_advancing().await? {
+        let resolved = log.meta.range.resolved;
+        progress.warn(format!(
+            "the meta is still advancing past {resolved}, so the changefeed is running; stop it before recovering into its target"
+        ));
+    }
+    Ok(())
+}
+
 pub async fn read_meta(log: &LogRequest) -> Result<Meta> {
-    Err(Error::internal("engine not merged yet"))
+    let storage = Storage::open(Location::parse(&log.storage)?, Retry::within(log.retry_deadline)).await?;
+    Ok(Meta::of(&redo::Meta::read(&storage, log.changefeed.as_deref()).await?))
 }
 
-#[derive(Clone, Debug, Serialize)]
-pub struct Inspection {
-    pub meta: Meta,
-    /// The writer generations found.
-    pub writers: Vec<String>,
-    /// The files that the range needs.
-    pub row_files: u64,
-    pub ddl_files: u64,
-    pub bytes: u64,
-    pub tables: Vec<InspectedTable>,
-    pub ddls: Vec<InspectedDdl>,
-    pub warnings: Vec<String>,
-}
-
-#[derive(Clone, Debug, Default, Serialize)]
-pub struct InspectedTable {
-    pub name: TableName,
-    /// Changes in range as logged, repeats included.
-    pub inserts: u64,
-    pub updates: u64,
-    pub deletes: u64,
-    pub keyless: bool,
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct InspectedDdl {
-    pub commit_ts: Tso,
-    pub tables: Vec<TableName>,
-    pub sql: String,
-}
-
-/// Reads the whole log; needs no target. Uses the context's quota, progress and cancellation.
-pub async fn inspect(log: &LogRequest, context: &Context) -> Result<Inspection> {
-    Err(Error::internal("engine not merged yet"))
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct Frozen {
-    pub meta: Meta,
-    pub files: u64,
-    pub bytes: u64,
-}
-
-/// Copies one meta and the files that it needs to the empty storage `to`.
-pub async fn freeze(log: &LogRequest, to: &SecretString, context: &Context) -> Result<Frozen> {
-    Err(Error::internal("engine not merged yet"))
+async fn connect(sink_uri: &SecretString) -> Result<Session> {
+    let (_, session) = Target::open(SinkUri::parse(sink_uri)?, Retry::within(FIRST_CONTACT), FIRST_CONTACT).await?;
+    Ok(session)
 }
 
 pub async fn show_ledger(sink_uri: &SecretString) -> Result<LedgerView> {
-    Err(Error::internal("engine not merged yet"))
+    admin::show(&mut connect(sink_uri).await?).await
 }
 
 /// Forgets all progress and lifts the seal. Refused while a job is writing.
 pub async fn clear_ledger(sink_uri: &SecretString) -> Result<()> {
-    Err(Error::internal("engine not merged yet"))
+    admin::clear(&mut connect(sink_uri).await?).await
 }
 
 /// Fences every running job and refuses later ones. Safe to repeat: the first seal stays.
 pub async fn seal(sink_uri: &SecretString, by: &str, reason: &str) -> Result<Seal> {
-    Err(Error::internal("engine not merged yet"))
+    admin::seal(&mut connect(sink_uri).await?, by, reason).await
 }

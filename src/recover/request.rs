@@ -8,6 +8,7 @@ use secrecy::SecretString;
 use tokio_util::sync::CancellationToken;
 
 use crate::change::{Position, Tso};
+use crate::replay::job::Mode;
 use crate::replay::overrides::Override;
 use crate::replay::progress::Progress;
 
@@ -21,16 +22,6 @@ pub struct LogRequest {
     pub changefeed: Option<String>,
     /// How long a fault of the storage or the target is retried.
     pub retry_deadline: Duration,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Mode {
-    #[default]
-    Apply,
-    /// Run every check and write nothing at all.
-    DryRun,
-    /// Only compare the target with the log.
-    Verify,
 }
 
 #[derive(Clone, Debug)]

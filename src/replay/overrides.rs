@@ -82,6 +82,16 @@ impl Override {
         self.guard == needed.guard && (self.subject.is_none() || self.subject == needed.subject)
     }
 
+    /// The other answer to the same question.
+    pub fn opposite(&self) -> Option<Self> {
+        let guard = match self.guard {
+            Guard::DdlRan => Guard::DdlPending,
+            Guard::KeylessRepeats => Guard::KeylessEqualRows,
+            _ => return None,
+        };
+        Some(Self { guard, subject: self.subject.clone() })
+    }
+
     pub fn remedy(&self) -> Remedy {
         let text = self.to_string();
         Remedy::new(self.guard.entry().3, "override", Some(&text), serde_json::json!({ "overrides": [text] }))

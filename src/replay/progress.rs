@@ -1,110 +1,254 @@
-//! Skeleton.
+//! Counts what a job has done, for its status and its report.
 
-use serde::{Deserialize, Serialize};
+use std::collections::HashSet;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
-use super::report::Report;
-use crate::change::{Range, TableName, Tso};
+use super::report::{DdlOutcome, DdlReport, PhaseTime, Report, TableReport};
+pub use super::snapshot::{Phase, RunningDdl, Snapshot, TableProgress, TargetState};
+use crate::change::{Range, Tso};
+use crate::lock;
 use crate::quota::Quota;
+use crate::retry::Faults;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Phase {
-    #[default]
-    Waiting,
-    /// Listing files, reading the meta and the DDLs, connecting.
-    Planning,
-    /// Reading, decoding and sorting the rows.
-    Reading,
-    /// Merging, and checking each key's chain of images.
-    Folding,
-    Preflight,
-    /// Rows and DDLs.
-    Writing,
-    Verifying,
-    Done,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum TargetState {
-    /// Neither this job nor an unfinished one before it is known to have changed a user table.
-    #[default]
-    Untouched,
-    /// Written in part; not consistent until the job has finished.
-    Partial,
-    Consistent,
-}
-
-/// A job's progress at one instant. Its size is bounded. Stored as JSON, so new fields need defaults.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Snapshot {
-    pub phase: Phase,
-    pub bytes_read: u64,
-    pub bytes_total: u64,
-    /// Log changes covered by what is on the target.
-    pub applied_rows: u64,
-    pub total_rows: u64,
-    /// Rows put and keys removed by this run.
-    pub rows_written: u64,
-    pub applied_ddls: u64,
-    pub total_ddls: u64,
-    pub running_ddl: Option<RunningDdl>,
-    /// Everything up to here is on the target. That does not make the target consistent here.
-    pub checkpoint: Option<Tso>,
-    pub range: Option<Range>,
-    /// Where the job will stop.
-    pub stop: Option<Tso>,
-    /// At most 100: those being written, then those with the most left to do.
-    pub tables: Vec<TableProgress>,
-    pub tables_done: u64,
-    pub tables_total: u64,
-    /// Log changes a second in the current phase.
-    pub rows_per_second: f64,
-    /// Time left in the current phase.
-    pub eta_seconds: Option<f64>,
-    pub quota_limit: u64,
-    pub quota_used: u64,
-    pub quota_peak: u64,
-    /// At most 100. Faults that are being retried come first and go away when they clear.
-    pub warnings: Vec<String>,
-    /// Faults retried so far.
-    pub retries: u64,
-    pub target_state: TargetState,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct RunningDdl {
-    pub commit_ts: Tso,
-    pub sql: String,
-    pub age_seconds: f64,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct TableProgress {
-    pub name: TableName,
-    pub applied_rows: u64,
-    pub total_rows: u64,
-    pub rows_written: u64,
-    pub checkpoint: Tso,
-}
+const SHOWN: usize = 100;
+const WARNINGS_KEPT: usize = 1000;
+const STALLED_AFTER: Duration = Duration::from_secs(180);
 
 /// Shared between a job and whoever watches it. Reading never waits for the job's work.
 #[derive(Clone, Debug)]
-pub struct Progress(Quota);
+pub struct Progress(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    quota: Quota,
+    faults: Faults,
+    bytes_read: AtomicU64,
+    /// In the current phase: log changes, and whatever unit measures the phase best.
+    changes: AtomicU64,
+    work: AtomicU64,
+    state: Mutex<State>,
+}
+
+#[derive(Debug)]
+struct State {
+    phase: Phase,
+    phase_began: Instant,
+    phase_work: u64,
+    bytes_total: u64,
+    stop: Option<Tso>,
+    tables: Vec<TableState>,
+    running_ddl: Option<(usize, Instant)>,
+    due_ddls: usize,
+    noted: HashSet<String>,
+    /// All but its tables.
+    report: Report,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct TableState {
+    pub report: TableReport,
+    /// Log changes covered by what is on the target.
+    pub applied: u64,
+    /// For each segment or DDL still to do, the ts up to which the table is complete without it.
+    pub outstanding: Vec<Tso>,
+    /// Set while it is being written.
+    pub last_progress: Option<Instant>,
+}
 
 impl Progress {
     pub fn new(quota: Quota) -> Self {
-        Self(quota)
+        let state = State {
+            phase: Phase::Waiting,
+            phase_began: Instant::now(),
+            phase_work: 0,
+            bytes_total: 0,
+            stop: None,
+            tables: Vec::new(),
+            running_ddl: None,
+            due_ddls: 0,
+            noted: HashSet::new(),
+            report: Report::default(),
+        };
+        let (faults, bytes_read, changes, work) = Default::default();
+        Self(Arc::new(Shared { quota, faults, bytes_read, changes, work, state: Mutex::new(state) }))
+    }
+
+    pub fn quota(&self) -> &Quota {
+        &self.0.quota
+    }
+
+    pub fn faults(&self) -> &Faults {
+        &self.0.faults
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        Snapshot { quota_limit: self.0.limit(), ..Snapshot::default() }
+        let Shared { quota, faults, bytes_read, changes, work, state } = &*self.0;
+        let state = lock(state);
+        let (report, stop) = (&state.report, state.stop.unwrap_or_default());
+        let checkpoint = |table: &TableState| table.outstanding.iter().copied().min().unwrap_or(stop);
+        let sum = |of: fn(&TableState) -> u64| state.tables.iter().map(of).sum::<u64>();
+        let mut tables: Vec<&TableState> = state.tables.iter().filter(|table| !table.report.name.is_schema()).collect();
+        let (tables_total, tables_done) =
+            (tables.len(), tables.iter().filter(|table| table.outstanding.is_empty()).count());
+        let urgency =
+            |table: &&TableState| (table.last_progress.is_none(), table.applied as i64 - table.report.changes as i64);
+        if tables.len() > SHOWN {
+            tables.select_nth_unstable_by_key(SHOWN, urgency);
+            tables.truncate(SHOWN);
+        }
+        tables.sort_by_key(urgency);
+        let stalled = tables.iter().filter_map(|table| {
+            let idle = table.last_progress.map(|at| at.elapsed()).filter(|idle| *idle > STALLED_AFTER)?;
+            Some(format!("{} has made no progress for {} minutes", table.report.name, idle.as_secs() / 60))
+        });
+        let (seconds, work) = (state.phase_began.elapsed().as_secs_f64().max(0.001), work.load(Relaxed));
+        let finished = |ddl: &&DdlReport| ddl.outcome != DdlOutcome::Pending;
+        let claimed =
+            matches!(state.phase, Phase::Writing | Phase::Verifying) || report.target_state != TargetState::Untouched;
+        Snapshot {
+            phase: state.phase,
+            bytes_read: bytes_read.load(Relaxed),
+            bytes_total: state.bytes_total,
+            applied_rows: sum(|table| table.applied),
+            total_rows: sum(|table| table.report.changes),
+            rows_written: sum(|table| table.report.rows_written + table.report.rows_deleted),
+            applied_ddls: report.ddls.iter().take(state.due_ddls).filter(finished).count() as u64,
+            total_ddls: state.due_ddls as u64,
+            running_ddl: state.running_ddl.map(|(at, since)| RunningDdl {
+                commit_ts: report.ddls[at].commit_ts,
+                sql: report.ddls[at].sql.clone(),
+                age_seconds: since.elapsed().as_secs_f64(),
+            }),
+            checkpoint: match claimed {
+                true => state.tables.iter().map(checkpoint).min().or(state.stop),
+                false => report.range.map(|range| range.checkpoint),
+            },
+            range: report.range,
+            stop: state.stop,
+            warnings: faults
+                .current()
+                .into_iter()
+                .chain(stalled)
+                .chain(report.warnings.iter().cloned())
+                .take(SHOWN)
+                .collect(),
+            tables: (tables.iter().map(|table| TableProgress {
+                name: table.report.name.clone(),
+                applied_rows: table.applied,
+                total_rows: table.report.changes,
+                rows_written: table.report.rows_written + table.report.rows_deleted,
+                checkpoint: checkpoint(table),
+            }))
+            .collect(),
+            tables_done: tables_done as u64,
+            tables_total: tables_total as u64,
+            rows_per_second: changes.load(Relaxed) as f64 / seconds,
+            eta_seconds: (work > 0 && state.phase_work > 0)
+                .then(|| seconds * state.phase_work.saturating_sub(work) as f64 / work as f64),
+            quota_limit: quota.limit(),
+            quota_used: quota.used(),
+            quota_peak: quota.peak(),
+            retries: faults.count(),
+            target_state: report.target_state,
+        }
     }
 
     /// Complete once the job has ended, whatever its outcome.
     pub fn report(&self) -> Report {
-        Report::default()
+        let state = lock(&self.0.state);
+        let tables =
+            state.tables.iter().filter(|table| !table.report.name.is_schema()).map(|table| table.report.clone());
+        Report { tables: tables.collect(), ..state.report.clone() }
+    }
+
+    /// Starts a phase that has `work` to do, and returns its span.
+    pub fn enter(&self, phase: Phase, work: u64) -> tracing::Span {
+        self.leave_phase();
+        let mut state = lock(&self.0.state);
+        (state.phase, state.phase_work) = (phase, work);
+        tracing::info_span!("phase", phase = ?phase)
+    }
+
+    /// Books the time of the current phase, which stays the one that the job shows.
+    pub fn leave_phase(&self) {
+        let mut state = lock(&self.0.state);
+        let (phase, seconds) = (state.phase, state.phase_began.elapsed().as_secs_f64());
+        match state.report.phases.iter_mut().find(|time| time.phase == phase) {
+            Some(time) => time.seconds += seconds,
+            None if matches!(phase, Phase::Waiting | Phase::Done) => {}
+            None => state.report.phases.push(PhaseTime { phase, seconds }),
+        }
+        (state.phase_began, state.running_ddl) = (Instant::now(), None);
+        state.tables.iter_mut().for_each(|table| table.last_progress = None);
+        self.0.changes.store(0, Relaxed);
+        self.0.work.store(0, Relaxed);
+    }
+
+    pub fn advance(&self, work: u64, changes: u64) {
+        self.0.work.fetch_add(work, Relaxed);
+        self.0.changes.fetch_add(changes, Relaxed);
+    }
+
+    pub fn read(&self, bytes: u64, records: u64) {
+        self.0.bytes_read.fetch_add(bytes, Relaxed);
+        self.advance(bytes, records);
+    }
+
+    /// Also forgets what an earlier attempt read.
+    pub fn begin_log(&self, log: &str, range: Range, stop: Tso, bytes: u64) {
+        let mut state = lock(&self.0.state);
+        (state.report.log, state.report.range, state.stop, state.bytes_total) =
+            (log.to_owned(), Some(range), Some(stop), bytes);
+        self.0.bytes_read.store(0, Relaxed);
+    }
+
+    pub fn begin_work(&self, tables: Vec<TableState>, ddls: Vec<DdlReport>, due_ddls: usize) {
+        let mut state = lock(&self.0.state);
+        (state.tables, state.report.ddls, state.due_ddls) = (tables, ddls, due_ddls);
+    }
+
+    pub fn table(&self, at: usize, edit: impl FnOnce(&mut TableState)) {
+        edit(&mut lock(&self.0.state).tables[at]);
+    }
+
+    pub fn running_ddl(&self, at: Option<usize>) {
+        lock(&self.0.state).running_ddl = at.map(|at| (at, Instant::now()));
+    }
+
+    pub fn edit(&self, edit: impl FnOnce(&mut Report)) {
+        edit(&mut lock(&self.0.state).report);
+    }
+
+    pub fn warn(&self, warning: String) {
+        self.note(warning, |report| &mut report.warnings);
+    }
+
+    pub fn overridden(&self, line: String) {
+        self.note(line, |report| &mut report.overridden);
+    }
+
+    pub fn skipped(&self, line: String) {
+        self.note(line, |report| &mut report.skipped);
+    }
+
+    fn note(&self, line: String, list: impl FnOnce(&mut Report) -> &mut Vec<String>) {
+        let State { noted, report, .. } = &mut *lock(&self.0.state);
+        let list = list(report);
+        if list.len() == WARNINGS_KEPT {
+            list.push("and more, which are not listed".to_owned());
+        } else if list.len() < WARNINGS_KEPT && noted.insert(line.clone()) {
+            list.push(line);
+        }
+    }
+}
+
+impl TableState {
+    pub fn finish(&mut self, outstanding: Tso) {
+        if let Some(at) = self.outstanding.iter().position(|&ts| ts == outstanding) {
+            self.outstanding.swap_remove(at);
+        }
+        self.last_progress = None;
     }
 }

@@ -1,1 +1,194 @@
+//! The database that is being recovered: connections, its catalogue, and SQL for its rows.
+
+pub mod binding;
+pub mod catalog;
+pub mod column;
+mod connection;
+mod fault;
+mod keys;
+pub mod literal;
+pub mod read;
+pub mod render;
 pub mod uri;
+pub mod zone;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use connection::{Connection, Row, Session};
+pub use fault::Fault;
+use mysql_async::{ClientIdentity, Opts, OptsBuilder, SslOpts};
+use secrecy::{ExposeSecret, SecretString};
+use uri::SinkUri;
+use zone::Zone;
+
+use crate::change::TableName;
+use crate::ddl::Flavor;
+use crate::error::Result;
+use crate::retry::Retry;
+
+/// Rows are written in a lax mode, which stores every logged value as it is. Whatever the server had to change then
+/// shows as a warning, and no batch commits with one.
+pub const ROW_SQL_MODE: &str = "NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES,NO_ENGINE_SUBSTITUTION";
+const ACCESS_DENIED: u16 = 1045;
+const UNKNOWN_VARIABLE: u16 = 1193;
+
+/// How the target treats upper and lower case in table names.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Spelling {
+    #[default]
+    Exact,
+    Caseless,
+}
+
+impl Spelling {
+    /// The one spelling of all those that mean the same table.
+    pub fn of(self, name: &TableName) -> TableName {
+        match self {
+            Self::Exact => name.clone(),
+            Self::Caseless => TableName::new(name.schema.to_lowercase(), name.table.to_lowercase()),
+        }
+    }
+}
+
+/// What was learnt from the first connection.
+pub struct Target {
+    pub uri: SinkUri,
+    pub retry: Retry,
+    pub flavor: Flavor,
+    pub spelling: Spelling,
+    pub max_packet: u64,
+    pub loads_data: bool,
+    /// The most that one transaction may hold.
+    pub transaction_bytes: u64,
+    pub default_zone: Zone,
+    options: Opts,
+    /// Packets that set up a session.
+    setup: Vec<String>,
+}
+
+impl Target {
+    /// Connects, retrying for `patience` at most, and returns the first session too.
+    pub async fn open(uri: SinkUri, retry: Retry, patience: Duration) -> Result<(Arc<Self>, Session)> {
+        let mut attempts = Retry { deadline: patience, ..retry.clone() }.begin();
+        loop {
+            match Self::probe(&uri, &retry, patience).await {
+                Ok((target, connection)) => {
+                    let target = Arc::new(target);
+                    return Ok((target.clone(), Session::with(target, connection)));
+                }
+                Err(fault) => fault.retry(&format!("connecting to {}", uri.address()), &mut attempts).await?,
+            }
+        }
+    }
+
+    async fn probe(uri: &SinkUri, retry: &Retry, patience: Duration) -> Result<(Self, Connection), Fault> {
+        let mut options = options(uri, &uri.password);
+        let mut opened = Connection::open(options.clone(), uri, patience).await;
+        if let (Err(Fault::Server { code: ACCESS_DENIED, .. }), Some(decoded)) = (&opened, uri.base64_password()) {
+            options = self::options(uri, &decoded);
+            opened = Connection::open(options.clone(), uri, patience).await;
+        }
+        let mut connection = opened?;
+        let facts = connection.row(
+            "SELECT VERSION(), @@max_allowed_packet, @@lower_case_table_names, @@local_infile, \
+             IF(@@time_zone = 'SYSTEM', @@system_time_zone, @@time_zone), TIMESTAMPDIFF(SECOND, UTC_TIMESTAMP(), NOW())",
+        );
+        let facts = facts.await?;
+        let flavor = match facts.text(0) {
+            version if version.contains("TiDB") => Flavor::TiDb,
+            version if version.contains("MariaDB") => Flavor::MariaDb,
+            _ => Flavor::MySql,
+        };
+        let mut transaction_bytes = u64::MAX;
+        if flavor == Flavor::TiDb {
+            let quota = connection.row("SELECT @@tidb_mem_quota_query").await?.number(0).filter(|&quota| quota > 0);
+            // TiDB holds a transaction in memory at several times its size, and older releases cap it at 100 MB.
+            transaction_bytes = quota.unwrap_or(u64::MAX).min(100_000_000) / 8;
+        }
+        let allowed = facts.number(3) == Some(1) || facts.text(3) == "ON";
+        let target = Self {
+            uri: uri.clone(),
+            retry: retry.clone(),
+            flavor,
+            spelling: if facts.number(2) == Some(0) { Spelling::Exact } else { Spelling::Caseless },
+            max_packet: facts.number(1).unwrap_or(4 << 20),
+            // Before v7.6, TiDB's LOAD DATA commits by itself.
+            loads_data: allowed && flavor != Flavor::TiDb && uri.fast_paths.load_data != Some(false),
+            transaction_bytes,
+            default_zone: Zone::named(&facts.text(4))
+                .unwrap_or_else(|| Zone::fixed(facts.text(5).parse().unwrap_or(0))),
+            options,
+            setup: set_up(&mut connection, flavor).await?,
+        };
+        Ok((target, connection))
+    }
+
+    pub async fn connect(&self) -> Result<Connection, Fault> {
+        let mut connection = Connection::open(self.options.clone(), &self.uri, self.retry.deadline).await?;
+        for packet in &self.setup {
+            connection.execute(packet).await?;
+        }
+        Ok(connection)
+    }
+
+    pub fn session(self: &Arc<Self>) -> Session {
+        Session::new(self.clone())
+    }
+}
+
+fn options(uri: &SinkUri, password: &SecretString) -> Opts {
+    let tls = uri.tls.as_ref().map(|tls| {
+        let identity = tls.cert_and_key.clone().map(|(cert, key)| ClientIdentity::new(cert.into(), key.into()));
+        SslOpts::default()
+            .with_root_certs(tls.ca.iter().map(|ca| ca.clone().into()).collect())
+            .with_disable_built_in_roots(tls.ca.is_some())
+            .with_client_identity(identity)
+    });
+    OptsBuilder::default()
+        .ip_or_hostname(uri.host.trim_matches(['[', ']']))
+        .tcp_port(uri.port)
+        .user(Some(&uri.user))
+        .pass(Some(password.expose_secret()).filter(|password| !password.is_empty()))
+        .prefer_socket(false)
+        .tcp_keepalive(Some(Duration::from_secs(30)))
+        // Giving these two spares a round trip. The server's own packet limit is kept to by `render`.
+        .max_allowed_packet(Some(1 << 30))
+        .wait_timeout(Some(28_800))
+        .ssl_opts(tls)
+        .into()
+}
+
+/// Sets up the first session, and returns the packets that do the same for later ones.
+async fn set_up(connection: &mut Connection, flavor: Flavor) -> Result<Vec<String>, Fault> {
+    let common = format!(
+        "SET NAMES utf8mb4; SET SESSION sql_mode = '{ROW_SQL_MODE}', foreign_key_checks = 0, unique_checks = 1, \
+         time_zone = '+00:00', autocommit = 1, sql_safe_updates = 0, sql_select_limit = 18446744073709551615; \
+         SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED"
+    );
+    connection.execute(&common).await?;
+    let optional: &[&str] = match flavor {
+        // A long IN list would become a subquery, which makes a DELETE scan its table.
+        Flavor::MariaDb => {
+            &["in_predicate_conversion_threshold = 0", "max_statement_time = 0", "max_error_count = 1024"]
+        }
+        Flavor::MySql => &["max_execution_time = 0"],
+        Flavor::TiDb => &[
+            "tidb_txn_mode = 'pessimistic'",
+            "tidb_cdc_write_source = 1",
+            "allow_auto_random_explicit_insert = 1",
+            "tidb_placement_mode = 'ignore'",
+            "tidb_enable_external_ts_read = OFF",
+            "tidb_constraint_check_in_place_pessimistic = ON",
+        ],
+    };
+    let mut packets = vec![common];
+    for setting in optional.iter().map(|setting| format!("SET SESSION {setting}")) {
+        match connection.execute(&setting).await {
+            Ok(_) => packets.push(setting),
+            Err(Fault::Server { code: UNKNOWN_VARIABLE, .. }) => {}
+            Err(fault) => return Err(fault),
+        }
+    }
+    Ok(if flavor == Flavor::TiDb { packets } else { vec![packets.join("; ")] })
+}

@@ -1,0 +1,105 @@
+//! What an operator can do with the ledger: look at it, clear it, and seal the target.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+use super::{DOING, Stored, fence};
+use crate::change::{TableName, Tso};
+use crate::error::{Code, Error, Result};
+use crate::target::Session;
+use crate::target::literal::quoted;
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct LedgerView {
+    /// False when the target has no ledger.
+    pub exists: bool,
+    pub seal: Option<Seal>,
+    pub tables: Vec<LedgerTable>,
+    pub ddls_done: u64,
+    /// DDLs that were started and whose outcome is not recorded.
+    pub ddls_in_doubt: Vec<Tso>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct LedgerTable {
+    pub name: TableName,
+    /// The changefeed, as `keyspace/name`.
+    pub log: String,
+    /// All changes up to here are on the target.
+    pub applied: Tso,
+    /// Where the last job meant to stop.
+    pub stop: Tso,
+    /// The job that holds the table; absent once it has finished.
+    pub holder: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Seal {
+    pub by: String,
+    pub reason: String,
+    pub at: jiff::Timestamp,
+}
+
+pub async fn show(session: &mut Session) -> Result<LedgerView> {
+    let stored = Stored::read(session, "", |name, _| !name.is_schema()).await?;
+    if !stored.exists {
+        return Ok(LedgerView::default());
+    }
+    let done = session.row(DOING, "SELECT COUNT(*) FROM redoubt.ddl WHERE state <> 'started'").await?;
+    let in_doubt = session.rows(DOING, "SELECT commit_ts FROM redoubt.ddl WHERE state = 'started' ORDER BY 1").await?;
+    let tables = stored.entries.into_iter().map(|(name, entry)| {
+        let holder = (!entry.finished).then_some(entry.holder);
+        LedgerTable { name, log: entry.log, applied: entry.applied, stop: entry.stop, holder }
+    });
+    Ok(LedgerView {
+        exists: true,
+        seal: stored.seal,
+        tables: tables.collect(),
+        ddls_done: done.number(0).unwrap_or(0),
+        ddls_in_doubt: in_doubt.iter().filter_map(|row| row.number(0)).map(Tso).collect(),
+    })
+}
+
+pub fn busy(holder: &str, name: &TableName) -> Error {
+    Error::new(Code::TargetBusy, format!("{holder} is writing {name}"), "Wait for that job to end, or cancel it.")
+}
+
+pub async fn clear(session: &mut Session) -> Result<()> {
+    let stored = Stored::read(session, "", |_, entry| !entry.finished).await?;
+    let mut runs = BTreeSet::new();
+    for (name, entry) in &stored.entries {
+        if runs.insert(entry.run) && fence::is_alive(session, entry.run).await? {
+            return Err(busy(&entry.holder, name));
+        }
+    }
+    for run in runs {
+        fence::take_over(session, run, true).await?;
+    }
+    if stored.exists {
+        let sql = "BEGIN; UPDATE redoubt.state SET sealed_by = NULL, sealed_reason = NULL, sealed_at = NULL; \
+                   DELETE FROM redoubt.fence; DELETE FROM redoubt.progress; DELETE FROM redoubt.ddl; COMMIT";
+        session.rows(DOING, sql).await?;
+    }
+    Ok(())
+}
+
+/// Once this returns no job can commit, and new ones are refused. The first seal stays.
+pub async fn seal(session: &mut Session, by: &str, reason: &str) -> Result<Seal> {
+    if !Stored::read(session, "", |_, _| false).await?.exists {
+        super::create(session).await?;
+    }
+    let [by, reason] =
+        [(by, 256), (reason, 4096)].map(|(text, most)| quoted(&text.chars().take(most).collect::<String>()));
+    let sql = format!(
+        "UPDATE redoubt.state SET sealed_by = {by}, sealed_reason = {reason}, sealed_at = UNIX_TIMESTAMP() \
+         WHERE sealed_at IS NULL; SELECT DISTINCT run FROM redoubt.fence"
+    );
+    for run in session.rows(DOING, sql).await?.iter().filter_map(|row| row.number(0)) {
+        fence::take_over(session, run, false).await?;
+    }
+    let seal = Stored::read(session, "", |_, _| false).await?.seal;
+    seal.ok_or_else(|| {
+        Error::new(Code::TargetBusy, "the ledger was cleared while it was being sealed", "Seal it again.")
+    })
+}

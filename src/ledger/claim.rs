@@ -1,0 +1,131 @@
+//! Takes a run's tables before its first write, and gives them back, finished, after its last.
+
+use std::collections::BTreeMap;
+
+use super::fence::Slot;
+use super::once::{self, Mark};
+use super::{DOING, Entry, READ_PROGRESS, READ_STATE, Stored, Watermark, entry, is_row};
+use crate::change::{TableName, Tso};
+use crate::error::{Code, Error, Result};
+use crate::target::literal::quoted;
+use crate::target::{Fault, Session};
+
+const ROWS_PER_STATEMENT: usize = 200;
+
+pub struct Claim<'a> {
+    /// What the decisions were based on. The claim fails if that has changed.
+    pub read: &'a Stored,
+    /// The test with which it was read.
+    pub wanted: &'a (dyn Fn(&TableName, &Entry) -> bool + Sync),
+    pub entries: BTreeMap<TableName, Entry>,
+    /// DDLs that turned out to have run.
+    pub found: Vec<(Tso, u64)>,
+    /// DDLs whose marks are not to be believed.
+    pub forgotten: Vec<Tso>,
+}
+
+impl Claim<'_> {
+    pub async fn take(&self, session: &mut Session, control: &mut Slot) -> Result<()> {
+        if !self.read.exists {
+            super::create(session).await?;
+        }
+        let mut attempts = session.target.retry.begin();
+        while let Err(fault) = self.attempt(control).await {
+            control.roll_back(fault.code().is_some()).await;
+            fault.retry(DOING, &mut attempts).await.map_err(|error| super::explained(error, session))?;
+        }
+        Ok(())
+    }
+
+    async fn attempt(&self, control: &mut Slot) -> Result<(), Fault> {
+        let run = control.run.clone();
+        let connection = control.connection().await?;
+        // The one row of `state` makes claims, seals and clears take turns.
+        let state = connection.row(format!("BEGIN; {READ_STATE} FOR UPDATE")).await?;
+        let mut entries = BTreeMap::new();
+        let keep = |row| entries.extend(Some(entry(&row)).filter(|(name, entry)| (self.wanted)(name, entry)));
+        connection.each_row(READ_PROGRESS.as_bytes(), keep).await?;
+        if entries.values().any(|entry| entry.run == run.id) {
+            // An earlier attempt did commit, and its reply was lost.
+            return connection.execute("ROLLBACK").await.map(drop);
+        }
+        if entries != self.read.entries || super::seal(&state).is_some() != self.read.seal.is_some() {
+            let rival = entries.iter().find(|(name, entry)| self.read.entries.get(name) != Some(entry));
+            let by = rival.map_or(String::new(), |(name, entry)| format!(": {} took {name}", entry.holder));
+            let cause = format!("the ledger changed while this job was checking the target{by}");
+            return Err(
+                Error::new(Code::TargetBusy, cause, "See `redoubt ledger show`, then run this job again.").into()
+            );
+        }
+        let log = quoted(&run.log);
+        let forget = |ts| format!("DELETE FROM redoubt.ddl WHERE log = {log} AND commit_ts = {ts}");
+        let mut statements: Vec<String> = self.forgotten.iter().map(forget).collect();
+        let mut insert = |head: &str, rows: Vec<String>| {
+            statements.extend(rows.chunks(ROWS_PER_STATEMENT).map(|rows| format!("{head} ({})", rows.join("),("))));
+        };
+        insert(
+            "REPLACE INTO redoubt.ddl VALUES",
+            self.found.iter().map(|&key| once::values(&run.log, key, Mark::Found)).collect(),
+        );
+        insert(
+            "REPLACE INTO redoubt.progress VALUES",
+            self.entries.iter().map(|(name, entry)| values(name, entry)).collect(),
+        );
+        insert(
+            "INSERT INTO redoubt.fence VALUES",
+            (0..run.slots).map(|slot| format!("{},{slot},0,0", run.id)).collect(),
+        );
+        for statement in statements {
+            connection.execute(statement).await?;
+        }
+        connection.execute("COMMIT").await.map(drop)
+    }
+}
+
+fn values(name: &TableName, entry: &Entry) -> String {
+    let Entry { log, run, holder, finished, applied, stop, resolved, event_rules, time_zone, watermark } = entry;
+    let Watermark { epoch, digest, count } = watermark;
+    let holder: String = holder.chars().take(256).collect();
+    let [schema, table, log, holder, zone] =
+        [&name.schema, &name.table, log, &holder, time_zone].map(|text| quoted(text));
+    format!(
+        "{schema},{table},{log},{run},{holder},{finished},{applied},{stop},{resolved},{event_rules},{zone},{epoch},{digest},{count}"
+    )
+}
+
+/// Ends a batch's transaction, so that its rows and the table's watermark commit together.
+pub async fn commit_batch(slot: &mut Slot, name: &TableName, watermark: Watermark) -> Result<(), Fault> {
+    let Watermark { epoch, digest, count } = watermark;
+    let note = format!(
+        "UPDATE redoubt.progress SET epoch_ts = {epoch}, digest = {digest}, watermark = {count} WHERE {}; ",
+        is_row(name)
+    );
+    let sql = if slot.run.recorded { note + "COMMIT" } else { "COMMIT".to_owned() };
+    slot.connection().await?.execute(sql).await.map(drop)
+}
+
+/// What the table's last committed batch recorded.
+pub async fn watermark(slot: &mut Slot, name: &TableName) -> Result<Watermark, Fault> {
+    let row = slot.connection().await?.row(format!("{READ_PROGRESS} WHERE {}", is_row(name))).await?;
+    Ok(entry(&row).1.watermark)
+}
+
+/// Records that every table of the run is at its stop point.
+pub async fn finish(session: &mut Session, control: &mut Slot) -> Result<()> {
+    let run = control.run.id;
+    let sql = format!(
+        "UPDATE redoubt.progress SET finished = TRUE, applied_ts = stop_ts, epoch_ts = 0, digest = 0, watermark = 0 \
+         WHERE run = {run}; DELETE FROM redoubt.fence WHERE run = {run}; COMMIT"
+    );
+    let mut attempts = session.target.retry.begin();
+    loop {
+        let Err(fault) = async { control.begin().await?.execute(&sql).await }.await else { return Ok(()) };
+        control.roll_back(fault.code().is_some()).await;
+        // If only the reply was lost, the fence is gone because this run removed it.
+        let finished = format!("SELECT 1 FROM redoubt.progress WHERE run = {run} AND finished LIMIT 1");
+        if !session.rows(DOING, finished).await?.is_empty() {
+            return Ok(());
+        }
+        fault.retry(DOING, &mut attempts).await?;
+    }
+}

@@ -1,0 +1,268 @@
+//! Keeps a run that was taken over, and a connection that was given up, from ever committing.
+//!
+//! Each of a run's connections has a slot: a row in `redoubt.fence` that every write transaction locks and checks, and
+//! a named lock by which others find and kill its session. Reconnecting raises the row's token. A takeover deletes the
+//! rows, which waits for whatever is in flight.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::ddl::Flavor;
+use crate::error::{Code, Error, Result};
+use crate::target::{Connection, Fault, Session, Target};
+
+/// Holds the run's claim and its heartbeat.
+pub const CONTROL_SLOT: u32 = 0;
+pub const DDL_SLOT: u32 = 1;
+pub const FIRST_WRITER_SLOT: u32 = 2;
+
+const POLL: Duration = Duration::from_millis(20);
+const EVICTION_PATIENCE: Duration = Duration::from_secs(10);
+
+/// How long a holder may be silent before its tables are taken over.
+fn lease() -> Duration {
+    let shortened = std::env::var("REDOUBT_TEST_LEASE_MS").ok().and_then(|millis| millis.parse().ok());
+    Duration::from_millis(shortened.unwrap_or(10_000))
+}
+
+/// Lets the fault harness prove that it notices a missing safeguard. Release builds ignore it.
+pub(super) fn sabotaged(safeguard: &str) -> bool {
+    cfg!(debug_assertions) && std::env::var("REDOUBT_TEST_SABOTAGE").is_ok_and(|named| named == safeguard)
+}
+
+pub(super) fn random_id() -> u64 {
+    uuid::Uuid::new_v4().as_u64_pair().1 >> 2 | 1
+}
+
+/// One attempt at a job, as the target knows it.
+pub struct Run {
+    pub target: Arc<Target>,
+    pub id: u64,
+    pub log: String,
+    /// False when the operator chose to run without a ledger.
+    pub recorded: bool,
+    pub slots: u32,
+}
+
+pub struct Slot {
+    pub run: Arc<Run>,
+    number: u32,
+    token: u64,
+    connection: Option<Connection>,
+    connected_before: bool,
+    began_before: bool,
+}
+
+fn lock_name(run: u64, slot: u32) -> String {
+    format!("'redoubt:{run:x}:{slot}'")
+}
+
+fn fenced() -> Fault {
+    Fault::Fatal(Error::new(
+        Code::Fenced,
+        "this job may no longer write: another took over its tables, or the target was sealed",
+        "`redoubt ledger show` names the job that holds them now.",
+    ))
+}
+
+impl Run {
+    pub fn new(target: Arc<Target>, log: String, recorded: bool, writers: usize) -> Arc<Self> {
+        Arc::new(Self { target, id: random_id(), log, recorded, slots: FIRST_WRITER_SLOT + writers as u32 })
+    }
+
+    pub fn slot(self: &Arc<Self>, number: u32) -> Slot {
+        Slot { run: self.clone(), number, token: 0, connection: None, connected_before: false, began_before: false }
+    }
+
+    /// Kills this run's statements and gives up its slots, as far as the target can be reached.
+    pub async fn abandon(&self) -> Result<(), Fault> {
+        let mut connection = self.target.connect().await?;
+        evict(&mut connection, self.id, &(0..self.slots).collect::<Vec<_>>(), false).await?;
+        if self.recorded {
+            connection.execute(format!("DELETE FROM redoubt.fence WHERE run = {}", self.id)).await?;
+        }
+        connection.close().await;
+        Ok(())
+    }
+}
+
+impl Slot {
+    pub fn is_connected(&self) -> bool {
+        self.connection.is_some()
+    }
+
+    /// After a new connection is returned, nothing that an earlier one sent can still take effect.
+    pub async fn connection(&mut self) -> Result<&mut Connection, Fault> {
+        let connection = match self.connection.take() {
+            Some(connection) => connection,
+            None => self.connect().await?,
+        };
+        Ok(self.connection.insert(connection))
+    }
+
+    async fn connect(&mut self) -> Result<Connection, Fault> {
+        let (run, number) = (self.run.id, self.number);
+        let mut connection = self.run.target.connect().await?;
+        if sabotaged(if number == DDL_SLOT { "ddl-marker" } else { "fence" }) {
+            return Ok(connection);
+        }
+        if std::mem::replace(&mut self.connected_before, true) {
+            evict(&mut connection, run, &[number], true).await?;
+        }
+        let locked =
+            connection.row(format!("SELECT GET_LOCK({}, 0)", lock_name(run, number))).await?.number(0) == Some(1);
+        if !locked && (number == DDL_SLOT || self.run.target.flavor != Flavor::TiDb) {
+            return Err(Fault::Lost("an earlier session of this job has not ended yet".to_owned()));
+        }
+        if self.run.recorded && self.began_before {
+            self.token += 1;
+            let (token, row) = (self.token, self.is_row());
+            let raised =
+                connection.execute(format!("UPDATE redoubt.fence SET token = {token} WHERE {row} AND token < {token}"));
+            if raised.await?.affected == 0 {
+                return Err(fenced());
+            }
+        }
+        Ok(connection)
+    }
+
+    fn is_row(&self) -> String {
+        format!("run = {} AND slot = {}", self.run.id, self.number)
+    }
+
+    /// Starts a transaction that can commit only as long as this connection holds the slot.
+    pub async fn begin(&mut self) -> Result<&mut Connection, Fault> {
+        self.connection().await?;
+        self.began_before = true;
+        let checked = self.run.recorded && !sabotaged("fence");
+        let (token, check) =
+            (self.token, format!("BEGIN; SELECT token FROM redoubt.fence WHERE {} FOR UPDATE", self.is_row()));
+        let connection = self.connection().await?;
+        if !checked {
+            connection.execute("BEGIN").await?;
+        } else if connection.row(check).await?.number(0) != Some(token) {
+            return Err(fenced());
+        }
+        Ok(connection)
+    }
+
+    /// Makes the slot usable after a failed transaction. Without an answer from the server that takes a new connection.
+    pub async fn roll_back(&mut self, answered: bool) {
+        if let Some(mut connection) = self.connection.take().filter(|_| answered) {
+            self.connection = connection.execute("ROLLBACK").await.ok().map(|_| connection);
+        }
+    }
+
+    /// Shows others that the run is alive. Returns only when it has lost its claim.
+    pub async fn keep_alive(&mut self) -> Error {
+        let beat = format!("UPDATE redoubt.fence SET beat = beat + 1 WHERE {}", self.is_row());
+        loop {
+            tokio::time::sleep(lease() / 10).await;
+            if !self.run.recorded || sabotaged("fence") {
+                continue;
+            }
+            // The connection is out of the slot while in use, so that dropping this future leaves none half read.
+            let beating = async {
+                let mut connection = match self.connection.take() {
+                    Some(connection) => connection,
+                    None => self.connect().await?,
+                };
+                let beaten = connection.execute(&beat).await?.affected;
+                self.connection = Some(connection);
+                if beaten == 0 { Err(fenced()) } else { Ok(()) }
+            };
+            // Other faults are the writers' to retry and to report.
+            if let Ok(Err(Fault::Fatal(error))) = tokio::time::timeout(lease() / 3, beating).await {
+                return error;
+            }
+        }
+    }
+
+    pub async fn close(&mut self) {
+        if let Some(connection) = self.connection.take() {
+            connection.close().await;
+        }
+    }
+}
+
+/// Ends the sessions that hold these slots, and waits until they are gone. A `patient` caller lets a running DDL
+/// finish first, however long that takes.
+pub(super) async fn evict(connection: &mut Connection, run: u64, slots: &[u32], patient: bool) -> Result<(), Fault> {
+    let holders = slots.iter().map(|&slot| format!("SELECT {slot}, IS_USED_LOCK({})", lock_name(run, slot)));
+    let holders = holders.collect::<Vec<_>>().join(" UNION ALL ");
+    let mut since = Instant::now();
+    loop {
+        let mut waiting = false;
+        for row in connection.rows(&holders).await? {
+            let (is_ddl, Some(session)) = (row.number(0) == Some(DDL_SLOT.into()), row.number(1)) else { continue };
+            // TiDB answers 1 for any session but the asking one. There the fence alone stops a writer.
+            let known = session > 1;
+            waiting |= known || is_ddl && patient;
+            if is_ddl && patient && is_working(connection, session).await? {
+                since = Instant::now();
+                tokio::time::sleep(10 * POLL).await;
+            } else if known {
+                match connection.execute(format!("KILL {session}")).await {
+                    // It has just ended, or it is another user's.
+                    Ok(_) | Err(Fault::Server { code: 1094 | 1095, .. }) => {}
+                    Err(fault) => return Err(fault),
+                }
+            }
+        }
+        if !waiting {
+            return Ok(());
+        }
+        if since.elapsed() > EVICTION_PATIENCE {
+            return Err(Fault::Lost("a session of an earlier attempt has not ended yet".to_owned()));
+        }
+        tokio::time::sleep(POLL).await;
+    }
+}
+
+pub(super) async fn is_working(connection: &mut Connection, session: u64) -> Result<bool, Fault> {
+    let row =
+        connection.row(format!("SELECT COMMAND FROM information_schema.PROCESSLIST WHERE ID = {session}")).await?;
+    Ok(row.text(0) == "Query")
+}
+
+/// Whether a run still writes. A dead process has lost its lock, and a stalled one lets its lease run out.
+pub async fn is_alive(session: &mut Session, run: u64) -> Result<bool> {
+    let lock = lock_name(run, CONTROL_SLOT);
+    let sql = format!(
+        "SELECT beat FROM redoubt.fence WHERE run = {run} AND slot = {CONTROL_SLOT} AND IS_USED_LOCK({lock}) IS NOT NULL"
+    );
+    let (since, mut first) = (Instant::now(), None);
+    while let Some(beat) = session.row(super::DOING, &sql).await?.number(0) {
+        // One more beat can still be on its way from a process that has just been killed.
+        if beat > *first.get_or_insert(beat) + 1 {
+            return Ok(true);
+        }
+        if since.elapsed() > lease() {
+            break;
+        }
+        tokio::time::sleep(POLL).await;
+    }
+    Ok(false)
+}
+
+/// After this the run can commit nothing, and no DDL of its is still running.
+pub async fn take_over(session: &mut Session, run: u64, patient: bool) -> Result<()> {
+    let mut attempts = session.target.retry.begin();
+    loop {
+        let attempt = async {
+            let connection = session.connection().await?;
+            if !sabotaged("fence") {
+                let slots = connection.rows(format!("SELECT slot FROM redoubt.fence WHERE run = {run}")).await?;
+                let slots: Vec<u32> = slots.iter().filter_map(|row| row.number(0)).map(|slot| slot as u32).collect();
+                if !slots.is_empty() {
+                    evict(connection, run, &slots, patient).await?;
+                }
+            }
+            connection.execute(format!("DELETE FROM redoubt.fence WHERE run = {run}")).await?;
+            evict(connection, run, &[DDL_SLOT], patient).await
+        };
+        let Err(fault) = attempt.await else { return Ok(()) };
+        session.reset();
+        fault.retry("stopping the job that held these tables", &mut attempts).await?;
+    }
+}

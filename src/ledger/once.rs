@@ -1,0 +1,326 @@
+//! Makes a DDL take effect once, though it cannot be part of a transaction.
+//!
+//! The intent is recorded first, with a fingerprint of the tables. The DDL and the update of its mark then travel in one
+//! packet, so the server does both even if the client is gone. If the mark still says "started" once that session has
+//! ended, the fingerprint tells whether the DDL ran. On TiDB a tag in the text finds its job.
+
+use std::time::Duration;
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::fence::{self, Slot, sabotaged};
+use crate::change::{TableName, Tso, quote};
+use crate::ddl::Flavor;
+use crate::error::{Error, Result};
+use crate::target::literal::quoted;
+use crate::target::{Connection, Fault, Row, Session};
+
+const WATCH_EVERY: Duration = Duration::from_secs(1);
+const JOB_POLL: Duration = Duration::from_millis(200);
+/// Unlike rows, a DDL has to fail where it would cut a stored value.
+const DDL_SQL_MODE: &str = "STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES,NO_ENGINE_SUBSTITUTION";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mark {
+    Started(Intent),
+    Ran,
+    /// The operator's statement ran in its place.
+    Replaced,
+    Skipped,
+    /// The target had it already.
+    Found,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Intent {
+    definitions: u64,
+    /// 0 if they were not needed or could not be read.
+    table_ids: u64,
+    tag: u64,
+}
+
+/// What a DDL touches.
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    pub names: &'a [TableName],
+    /// It may leave every definition as it was, and yet must not run twice.
+    pub swaps: bool,
+}
+
+pub struct Ddl<'a> {
+    /// Commit ts and part.
+    pub key: (Tso, u64),
+    pub subject: Subject<'a>,
+    pub schema: &'a str,
+    /// Assignments for `SET SESSION`.
+    pub settings: String,
+    pub sql: Vec<u8>,
+    pub mark: Mark,
+    pub tag: u64,
+}
+
+pub enum Ending {
+    Ran,
+    /// The server refused it.
+    Failed(Fault),
+    /// Only the operator can find out.
+    Unknown,
+}
+
+pub fn new_tag() -> u64 {
+    fence::random_id()
+}
+
+impl Mark {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Started(_) => "started",
+            Self::Ran => "ran",
+            Self::Replaced => "replaced",
+            Self::Skipped => "skipped",
+            Self::Found => "found",
+        }
+    }
+}
+
+pub(super) fn select_marks(log: &str) -> String {
+    format!("SELECT commit_ts, part, state, definitions, table_ids, tag FROM redoubt.ddl WHERE log = {}", quoted(log))
+}
+
+pub(super) fn mark(row: &Row) -> ((Tso, u64), Mark) {
+    let number = |at| row.number(at).unwrap_or(0);
+    let started = Mark::Started(Intent { definitions: number(3), table_ids: number(4), tag: number(5) });
+    let ended =
+        [Mark::Ran, Mark::Replaced, Mark::Skipped, Mark::Found].into_iter().find(|mark| mark.name() == row.text(2));
+    ((Tso(number(0)), number(1)), ended.unwrap_or(started))
+}
+
+pub(super) fn values(log: &str, (commit, part): (Tso, u64), mark: Mark) -> String {
+    let Intent { definitions, table_ids, tag } =
+        if let Mark::Started(intent) = mark { intent } else { Intent::default() };
+    format!("{},{commit},{part},'{}',{definitions},{table_ids},{tag}", quoted(log), mark.name())
+}
+
+fn is_row(log: &str, (commit, part): (Tso, u64)) -> String {
+    format!("log = {} AND commit_ts = {commit} AND part = {part}", quoted(log))
+}
+
+async fn write_mark(slot: &mut Slot, key: (Tso, u64), mark: Mark) -> Result<(), Fault> {
+    if slot.run.recorded {
+        let sql = format!("REPLACE INTO redoubt.ddl VALUES ({}); COMMIT", values(&slot.run.log, key, mark));
+        slot.begin().await?.execute(sql).await?;
+    }
+    Ok(())
+}
+
+/// Records a step that has no statement to run.
+pub async fn pass(slot: &mut Slot, key: (Tso, u64), mark: Mark) -> Result<()> {
+    let mut attempts = slot.run.target.retry.begin();
+    while let Err(fault) = write_mark(slot, key, mark).await {
+        slot.roll_back(fault.code().is_some()).await;
+        fault.retry(super::DOING, &mut attempts).await?;
+    }
+    Ok(())
+}
+
+pub async fn run(slot: &mut Slot, watcher: &mut Session, ddl: &Ddl<'_>) -> Result<Ending> {
+    let (mut attempts, mut intent) = (slot.run.target.retry.begin(), None);
+    loop {
+        match attempt(slot, watcher, ddl, &mut intent).await {
+            Ok(ending) => return Ok(ending),
+            Err(fault) => {
+                slot.roll_back(fault.is_contention()).await;
+                fault.retry(&format!("running the DDL at {}", ddl.key.0), &mut attempts).await?;
+            }
+        }
+    }
+}
+
+async fn attempt(
+    slot: &mut Slot,
+    watcher: &mut Session,
+    ddl: &Ddl<'_>,
+    sent: &mut Option<Intent>,
+) -> Result<Ending, Fault> {
+    let run = slot.run.clone();
+    let (flavor, marked) = (run.target.flavor, run.recorded && !sabotaged("ddl-marker"));
+    let connection = slot.connection().await?;
+    if let Some(intent) = sent.filter(|_| !sabotaged("ddl-marker")) {
+        if marked {
+            let row = connection.row(format!("{} AND {}", select_marks(&run.log), is_row(&run.log, ddl.key))).await?;
+            if mark(&row).1 == ddl.mark {
+                return Ok(Ending::Ran);
+            }
+        }
+        match has_run(connection, flavor, ddl.subject, intent).await? {
+            Some(true) => return write_mark(slot, ddl.key, ddl.mark).await.map(|()| Ending::Ran),
+            Some(false) => {}
+            None => return Ok(Ending::Unknown),
+        }
+    }
+    let intent = Intent { tag: ddl.tag, ..fingerprint(connection, flavor, ddl.subject).await? };
+    use_schema(connection, ddl.schema).await?;
+    let settings = format!("SET SESSION sql_mode = '{DDL_SQL_MODE}', {}; SELECT CONNECTION_ID()", ddl.settings);
+    let session = connection.row(settings).await?.number(0).unwrap_or(0);
+    let mut packet = ddl.sql.clone();
+    if flavor == Flavor::TiDb {
+        packet.extend(format!("\n/* redoubt:{:x} */", ddl.tag).bytes());
+    }
+    if marked {
+        write_mark(slot, ddl.key, Mark::Started(intent)).await?;
+        packet.extend(
+            format!("\n; UPDATE redoubt.ddl SET state = '{}' WHERE {}", ddl.mark.name(), is_row(&run.log, ddl.key))
+                .bytes(),
+        );
+    }
+    let connection = slot.connection().await?;
+    *sent = Some(intent);
+    let outcome = tokio::select! {
+        outcome = connection.execute_without_timeout(&packet) => outcome,
+        fault = lost(watcher, session) => Err(fault),
+    };
+    match outcome {
+        Ok(()) if marked => Ok(Ending::Ran),
+        Ok(()) => write_mark(slot, ddl.key, ddl.mark).await.map(|()| Ending::Ran),
+        Err(fault) if fault.is_passing() || fault.code().is_none() => Err(fault),
+        Err(fault) => {
+            // Without the intent, an operator who now mends the table by hand is not mistaken for the DDL.
+            if marked && fingerprint(connection, flavor, ddl.subject).await? == (Intent { tag: 0, ..intent }) {
+                connection.execute(format!("DELETE FROM redoubt.ddl WHERE {}", is_row(&run.log, ddl.key))).await?;
+            }
+            Ok(Ending::Failed(fault))
+        }
+    }
+}
+
+/// Makes `schema` the default. If there is no such schema, no name resolves in an earlier default instead.
+/// Returns whether it exists.
+pub async fn use_schema(connection: &mut Connection, schema: &str) -> Result<bool, Fault> {
+    if !schema.is_empty() {
+        match connection.execute(format!("USE {}", quote(schema))).await {
+            Err(fault) if fault.is_absence() => {}
+            outcome => return outcome.map(|_| true),
+        }
+    }
+    connection.execute("USE information_schema").await.map(|_| false)
+}
+
+/// Returns when the session has been idle or gone for a while, which means that its reply is not coming.
+async fn lost(watcher: &mut Session, session: u64) -> Fault {
+    let mut idle = 0;
+    while idle < 3 {
+        tokio::time::sleep(WATCH_EVERY).await;
+        match async { fence::is_working(watcher.connection().await?, session).await }.await {
+            Ok(true) => idle = 0,
+            Ok(false) => idle += 1,
+            Err(_) => {
+                watcher.reset();
+                idle += 1;
+            }
+        }
+    }
+    Fault::Lost("its reply did not arrive".to_owned())
+}
+
+/// For an intent of an earlier run, whose session has ended. `None` if it cannot be found out.
+pub async fn resolve(session: &mut Session, subject: Subject<'_>, intent: Intent) -> Result<Option<bool>> {
+    let (mut attempts, flavor) = (session.target.retry.begin(), session.target.flavor);
+    loop {
+        match async { has_run(session.connection().await?, flavor, subject, intent).await }.await {
+            Ok(answer) => return Ok(answer),
+            Err(fault) => {
+                session.reset();
+                fault.retry("finding out whether a DDL has run", &mut attempts).await?;
+            }
+        }
+    }
+}
+
+async fn has_run(
+    connection: &mut Connection,
+    flavor: Flavor,
+    subject: Subject<'_>,
+    intent: Intent,
+) -> Result<Option<bool>, Fault> {
+    if flavor == Flavor::TiDb
+        && let Some(ran) = await_job(connection, intent.tag, false).await?
+    {
+        return Ok(Some(ran));
+    }
+    let now = fingerprint(connection, flavor, subject).await?;
+    Ok(if now.definitions != intent.definitions {
+        Some(true)
+    } else if !subject.swaps || flavor == Flavor::TiDb {
+        Some(false)
+    } else {
+        (now.table_ids != 0 && intent.table_ids != 0).then_some(now.table_ids != intent.table_ids)
+    })
+}
+
+/// Waits for TiDB's latest job with this tag to end, and returns whether it took effect. `None` if there is none.
+async fn await_job(connection: &mut Connection, tag: u64, mut cancel: bool) -> Result<Option<bool>, Fault> {
+    let sql = format!(
+        "SELECT job_id, state FROM information_schema.ddl_jobs WHERE query LIKE '%redoubt:{tag:x}%' ORDER BY job_id DESC LIMIT 1"
+    );
+    loop {
+        let job = connection.row(&sql).await?;
+        let Some(id) = job.number(0) else { return Ok(None) };
+        match &*job.text(1) {
+            "synced" | "done" => return Ok(Some(true)),
+            "cancelled" | "rollback done" => return Ok(Some(false)),
+            _ if std::mem::take(&mut cancel) => drop(connection.execute(format!("ADMIN CANCEL DDL JOBS {id}")).await?),
+            _ => tokio::time::sleep(JOB_POLL).await,
+        }
+    }
+}
+
+/// A TiDB job outlives its session. This ends it, and returns once it has really stopped, with whether it took effect.
+pub async fn cancel_job(session: &mut Session, tag: u64) -> Result<Option<bool>, Error> {
+    let cancelling = async { await_job(session.connection().await?, tag, true).await };
+    cancelling.await.map_err(|fault| fault.into_error("cancelling the running DDL job"))
+}
+
+async fn fingerprint(connection: &mut Connection, flavor: Flavor, subject: Subject<'_>) -> Result<Intent, Fault> {
+    let mut intent = Intent::default();
+    for name in subject.names {
+        let kind = if name.is_schema() { "DATABASE" } else { "TABLE" };
+        // How a definition is printed depends on both settings.
+        let show = format!("SET SESSION sql_mode = '', time_zone = '+00:00'; SHOW CREATE {kind} {}", name.quoted());
+        let definition = match connection.row(show).await {
+            Err(fault) if fault.is_absence() => String::new(),
+            row => without_counter(&row?.text(1)),
+        };
+        intent.definitions = xxh3_64_with_seed(definition.as_bytes(), intent.definitions);
+    }
+    if subject.swaps && flavor != Flavor::TiDb {
+        intent.table_ids = match table_ids(connection, flavor, subject.names).await {
+            Err(fault) if !fault.is_passing() => 0,
+            ids => ids?,
+        };
+    }
+    Ok(intent)
+}
+
+fn without_counter(definition: &str) -> String {
+    let parts = definition.split(" AUTO_INCREMENT=");
+    parts.map(|part| part.trim_start_matches(|c: char| c.is_ascii_digit())).collect()
+}
+
+/// InnoDB's ids follow a table's data through renames and exchanges. Reading them takes the PROCESS privilege.
+async fn table_ids(connection: &mut Connection, flavor: Flavor, names: &[TableName]) -> Result<u64, Fault> {
+    let view = if flavor == Flavor::MariaDb { "INNODB_SYS_TABLES" } else { "INNODB_TABLES" };
+    // InnoDB spells other characters in its own way.
+    let plain = |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    if !names.iter().all(|name| plain(&name.schema) && plain(&name.table)) {
+        return Ok(0);
+    }
+    let paths: Vec<String> = names.iter().map(|name| format!("'{}/{}'", name.schema, name.table)).collect();
+    let sql = format!(
+        "SELECT NAME, TABLE_ID FROM information_schema.{view} WHERE SUBSTRING_INDEX(NAME, '#', 1) IN ({}) ORDER BY TABLE_ID",
+        paths.join(",")
+    );
+    let rows = connection.rows(sql).await?;
+    Ok(rows
+        .iter()
+        .fold(0, |hash, row| xxh3_64_with_seed(format!("{} {}", row.text(0), row.text(1)).as_bytes(), hash) | 1))
+}

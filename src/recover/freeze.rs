@@ -1,0 +1,71 @@
+//! Copies one range of a log out of a storage that a changefeed may still be writing.
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use secrecy::SecretString;
+use serde::Serialize;
+
+use super::{Context, LogRequest, Meta, conclude, open_log, within};
+use crate::error::{Code, Error, Result};
+use crate::redo::Log;
+use crate::replay::progress::Phase;
+use crate::storage::{Location, Object, Storage};
+use crate::work::Workshop;
+
+const COPIES_AT_ONCE: usize = 16;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Frozen {
+    pub meta: Meta,
+    pub files: u64,
+    pub bytes: u64,
+}
+
+/// Copies one meta and the files that it needs to the empty storage `to`. The meta goes last, so a copy that was
+/// interrupted is no log at all.
+pub async fn freeze(request: &LogRequest, to: &SecretString, context: &Context) -> Result<Frozen> {
+    let shop = context.workshop();
+    let freezing = async {
+        let location =
+            Location::parse(to).map_err(|error| Error::invalid("to", error.cause.trim_start_matches("storage: ")))?;
+        let to = Storage::open(location, context.retry(request, &shop)).await?;
+        if !to.list().await?.is_empty() {
+            return Err(Error::invalid("to", format_args!("{} is not empty", to.location())));
+        }
+        let (mut attempts, mut copied) = (context.retry(request, &shop).begin(), Vec::new());
+        loop {
+            let attempt =
+                async { copy(&open_log(request, context, &shop).await?, &to, &mut copied, context, &shop).await };
+            match attempt.await {
+                Err(error) if error.code == Code::LogChanged => attempts.failed(error).await?,
+                outcome => return outcome,
+            }
+        }
+    };
+    conclude(context, &shop, within(&shop, freezing).await).await
+}
+
+/// `copied` are the finished files that an earlier attempt got. They never change.
+async fn copy(log: &Log, to: &Storage, copied: &mut Vec<String>, context: &Context, shop: &Workshop) -> Result<Frozen> {
+    if let Some(problem) = super::deleted(log) {
+        return Err(problem);
+    }
+    let (progress, range) = (&context.progress, log.meta.range);
+    progress.begin_log(&log.meta.changefeed, range, range.resolved, log.bytes());
+    progress.enter(Phase::Reading, log.bytes());
+    copied.sort_unstable();
+    let wanted: Vec<Object> = log
+        .files()
+        .map(|file| file.object.clone())
+        .filter(|object| copied.binary_search(&object.name).is_err())
+        .collect();
+    let copying = stream::iter(wanted)
+        .map(|object| async move { log.storage.copy(&object, to, &shop.quota).await.map(|()| object) });
+    let mut copying = copying.buffer_unordered(COPIES_AT_ONCE);
+    while let Some(object) = copying.try_next().await? {
+        progress.read(object.size, 0);
+        copied.extend(Some(object.name).filter(|name| name.ends_with(".log")));
+    }
+    let (name, bytes) = log.meta.file();
+    to.put(&name, bytes).await?;
+    Ok(Frozen { meta: Meta::of(&log.meta), files: log.files().count() as u64 + 1, bytes: log.bytes() })
+}

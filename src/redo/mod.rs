@@ -1,0 +1,13 @@
+//! TiCDC's redo logs, of every writer generation.
+
+pub mod decoder;
+mod directory;
+mod frames;
+mod names;
+mod pack;
+mod record;
+mod scan;
+
+pub use directory::{Log, Meta};
+pub use record::Writer;
+pub use scan::Observer;

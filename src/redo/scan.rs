@@ -1,0 +1,208 @@
+//! Reads a log's files on several threads and hands on the records that are in range.
+//!
+//! Damage is an error with file and offset. Only a file that was still open may end in a torn record.
+
+use std::collections::BTreeSet;
+use std::io::{self, Read};
+use std::sync::Arc;
+
+use super::decoder::{Decoder, Failure};
+use super::directory::{Log, LogFile};
+use super::frames::{BUFFER_BYTES, Break, Frames};
+use super::record::Writer;
+use crate::change::{Change, ChangeSink, Ddl, Layout, TableName};
+use crate::error::{Code, Error, Result};
+use crate::quota::MIB;
+use crate::storage::Download;
+use crate::work::Workshop;
+
+/// A record is in memory as bytes, as images and as a sort entry at once.
+const COPIES_OF_A_RECORD: u64 = 3;
+
+/// Told how reading goes.
+pub trait Observer: Clone + Send + Sync + 'static {
+    fn read(&self, bytes: u64, records: u64);
+    fn warn(&self, warning: String);
+}
+
+pub struct Scanned<T> {
+    /// One for each thread.
+    pub results: Vec<T>,
+    pub writers: BTreeSet<Writer>,
+    ddls: Vec<(u32, Ddl)>,
+}
+
+impl Log {
+    /// The DDLs in range, repeats included, in commit order.
+    pub async fn ddls(
+        self: &Arc<Self>,
+        shop: &Workshop,
+        observer: impl Observer,
+    ) -> Result<(Vec<Ddl>, BTreeSet<Writer>)> {
+        let mut scanned = self.scan(true, shop, observer, || Ok(NoRows), Ok).await?;
+        scanned.ddls.sort_by_key(|(file, ddl)| (ddl.commit, *file));
+        Ok((scanned.ddls.into_iter().map(|(_, ddl)| ddl).collect(), scanned.writers))
+    }
+
+    /// Gives each thread a sink from `begin`, and collects what `end` makes of it.
+    pub async fn rows<S: ChangeSink, T: Send + 'static>(
+        self: &Arc<Self>,
+        shop: &Workshop,
+        observer: impl Observer,
+        begin: impl Fn() -> Result<S> + Send + Sync + 'static,
+        end: impl Fn(S) -> Result<T> + Send + Sync + 'static,
+    ) -> Result<Scanned<T>> {
+        self.scan(false, shop, observer, begin, end).await
+    }
+
+    async fn scan<S: ChangeSink, T: Send + 'static>(
+        self: &Arc<Self>,
+        of_ddls: bool,
+        shop: &Workshop,
+        observer: impl Observer,
+        begin: impl Fn() -> Result<S> + Send + Sync + 'static,
+        end: impl Fn(S) -> Result<T> + Send + Sync + 'static,
+    ) -> Result<Scanned<T>> {
+        let objects: Vec<_> = self.files_of(of_ddls).iter().map(|file| file.object.clone()).collect();
+        let threads = shop.budget.threads.min(objects.len());
+        let downloads = self.storage.download(objects, &shop.quota, shop.budget.window)?;
+        let log = self.clone();
+        let work = shop.in_parallel(vec![(); threads], move |(), shop| {
+            let decoder = Decoder::new(begin()?);
+            let mut reader = FileReader { log: &log, of_ddls, shop, observer: &observer, decoder, ddls: Vec::new() };
+            let mut buffer = Vec::new();
+            while let Some((index, download)) = downloads.next() {
+                reader.read(index, download, &mut buffer)?;
+            }
+            shop.check()?;
+            Ok((end(reader.decoder.sink)?, reader.decoder.writers, reader.ddls))
+        });
+        let mut scanned = Scanned { results: Vec::new(), writers: BTreeSet::new(), ddls: Vec::new() };
+        for (result, writers, ddls) in work.await? {
+            scanned.results.push(result);
+            scanned.writers.extend(writers);
+            scanned.ddls.extend(ddls);
+        }
+        Ok(scanned)
+    }
+
+    fn files_of(&self, ddls: bool) -> &[LogFile] {
+        if ddls { &self.ddl_files } else { &self.row_files }
+    }
+}
+
+struct NoRows;
+
+impl ChangeSink for NoRows {
+    type Table = ();
+
+    fn table(&mut self, _: TableName, _: i64, _: Layout) {}
+
+    fn change(&mut self, (): &(), _: Change<'_>, _: u32) -> Result<()> {
+        Err(Error::new(Code::LogDamaged, "a DDL file holds a row", "Give the file back the name that TiCDC gave it."))
+    }
+}
+
+struct Source<'a, O> {
+    download: Download,
+    shop: &'a Workshop,
+    observer: &'a O,
+}
+
+impl<O: Observer> Read for Source<'_, O> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = self.shop.check().and_then(|()| self.download.read(buffer)).map_err(io::Error::other)?;
+        self.observer.read(read as u64, 0);
+        Ok(read)
+    }
+}
+
+struct FileReader<'a, S: ChangeSink, O> {
+    log: &'a Log,
+    of_ddls: bool,
+    shop: &'a Workshop,
+    observer: &'a O,
+    decoder: Decoder<S>,
+    ddls: Vec<(u32, Ddl)>,
+}
+
+impl<S: ChangeSink, O: Observer> FileReader<'_, S, O> {
+    fn read(&mut self, index: usize, download: Download, buffer: &mut Vec<u8>) -> Result<()> {
+        let file = &self.log.files_of(self.of_ddls)[index];
+        let source = Source { download, shop: self.shop, observer: self.observer };
+        let mut frames = Frames::new(source, buffer).map_err(|broken| failure(file, 0, broken))?;
+        match self.records(file, index as u32, &mut frames) {
+            Ok(newest) if !file.open && newest < file.ts => {
+                let (name, ts) = (&file.object.name, file.ts);
+                self.observer.warn(format!(
+                    "{name} holds no record at {ts}, the ts in its name; unless the changefeed has use-file-backend, \
+                     the file has lost its end"
+                ));
+                Ok(())
+            }
+            Ok(_) => Ok(()),
+            Err(Break::Cut) if file.open => Ok(()),
+            Err(Break::Damaged(_)) if file.open && frames.only_zeros_follow().unwrap_or(false) => Ok(()),
+            Err(broken) => Err(failure(file, frames.offset(), broken)),
+        }
+    }
+
+    /// Returns the largest commit ts in the file.
+    fn records(&mut self, file: &LogFile, index: u32, frames: &mut Frames<'_, impl Read>) -> Result<u64, Break> {
+        let (checkpoint, resolved) = (self.log.meta.range.checkpoint.0, self.log.meta.range.resolved.0);
+        let stop = |error: Error| Break::Source(io::Error::other(error));
+        let (mut newest, mut records) = (0, 0);
+        while let Some(length) = frames.next_length()? {
+            let offset = frames.offset();
+            let place = || format!("{} at byte {offset}", file.object.name);
+            let room = (length > BUFFER_BYTES).then(|| self.room_for(length as u64).map_err(|error| error.at(place())));
+            let room = room.transpose().map_err(stop)?;
+            let in_range = |commit| checkpoint < commit && commit <= resolved;
+            let (commit, ddl) = match self.decoder.decode(frames.payload()?, index, in_range) {
+                Ok(decoded) => decoded,
+                Err(Failure::Damaged(flaw)) => {
+                    return Err(Break::Damaged(format!("a record does not decode ({flaw})")));
+                }
+                Err(Failure::Refused(error)) if error.code == Code::ScratchFull => return Err(stop(error)),
+                Err(Failure::Refused(error)) => return Err(stop(error.at(place()))),
+            };
+            match ddl {
+                Some(_) if !self.of_ddls => return Err(stop(failure(file, offset, misplaced_ddl()))),
+                Some(ddl) if commit == checkpoint || in_range(commit) => self.ddls.push((index, *ddl)),
+                _ => {}
+            }
+            if room.is_some() && length as u64 > 4 * MIB {
+                frames.shrink();
+                self.decoder.shrink();
+            }
+            (newest, records) = (newest.max(commit), records + 1);
+            if records == 4096 {
+                self.observer.read(0, std::mem::take(&mut records));
+            }
+        }
+        self.observer.read(0, records);
+        Ok(newest)
+    }
+
+    fn room_for(&self, length: u64) -> Result<crate::quota::Reservation> {
+        let budget = &self.shop.budget;
+        if length > budget.record_limit {
+            return Err(self.shop.quota.too_small("a record", length * 8));
+        }
+        self.shop.reserve_blocking((length * COPIES_OF_A_RECORD).min(budget.large_records))
+    }
+}
+
+fn misplaced_ddl() -> Break {
+    Break::Damaged("a row file holds a DDL".to_owned())
+}
+
+fn failure(file: &LogFile, offset: u64, broken: Break) -> Error {
+    let name = &file.object.name;
+    let cause = match broken {
+        Break::Source(error) => return error.downcast::<Error>().unwrap_or_else(Error::internal),
+        Break::Cut => format!("{name} ends inside the record at byte {offset}"),
+        Break::Damaged(flaw) => format!("{name} is damaged at byte {offset}: {flaw}"),
+    };
+    Error::new(Code::LogDamaged, cause, "Copy the file again from the changefeed's storage, then run the job again.")
+}

@@ -1,0 +1,86 @@
+//! Has the target parse each DDL before anything is written, and warns of what a DDL cannot restore.
+
+use jiff::tz::Offset;
+
+use super::Preflight;
+use crate::ddl::{Action, Flavor};
+use crate::error::{Code, Error, Result};
+use crate::ledger::once::use_schema;
+use crate::replay::job::Findings;
+use crate::replay::overrides::Guard;
+use crate::replay::plan::{Step, Treatment, with_ways_past};
+use crate::replay::script;
+use crate::replay::standing::State;
+use crate::target::literal::write_quoted;
+use crate::target::{Connection, Fault, Session};
+
+const SYNTAX_ERROR: u16 = 1064;
+
+pub async fn check(preflight: &Preflight<'_>, session: &mut Session, findings: &mut Findings<'_>) -> Result<()> {
+    let flavor = session.target.flavor;
+    for ((step, script), state) in preflight.plan.due_steps().iter().zip(preflight.scripts).zip(preflight.states) {
+        let (Some(sql), State::Pending | State::Again) = (&script.sql, state) else { continue };
+        if let Some(column) =
+            script::clock_columns(step).next().filter(|_| script::logged_clock(step, Offset::UTC).is_none())
+        {
+            findings.job.progress.warn(format!(
+                "the log lacks the time that the source gave to existing rows in the new column {column}, so they get the \
+                 commit time of {}",
+                step.describe()
+            ));
+        }
+        let cannot_run = |why: &str| {
+            let cause = format!("the target cannot run {}: {why}", step.describe());
+            with_ways_past(Error::new(Code::DdlFailed, cause, "Say what to do with it."), step.commit)
+        };
+        if matches!(step.statement.action, Action::Recover(_))
+            && step.treatment == Treatment::Run
+            && flavor != Flavor::TiDb
+        {
+            findings.refuse(cannot_run("only TiDB can bring back a dropped table"));
+            continue;
+        }
+        let mut attempts = session.target.retry.begin();
+        let objection = loop {
+            match async { objection(session.connection().await?, step, sql).await }.await {
+                Ok(objection) => break objection,
+                Err(fault) => {
+                    session.reset();
+                    fault.retry("checking the DDLs", &mut attempts).await?;
+                }
+            }
+        };
+        match objection {
+            // The text of a syntax error quotes only the statement.
+            Some(Fault::Server { code: SYNTAX_ERROR, message }) => {
+                let place = message.find(" near ").map_or("", |at| &message[at..]);
+                findings.refuse(cannot_run(&format!("error {SYNTAX_ERROR}, a syntax error{place}")));
+            }
+            Some(fault) => {
+                let error = fault.into_error(format_args!("running {}", step.describe()));
+                findings.guard(
+                    Guard::Privileges.everywhere(),
+                    error.with_next_step("Have an administrator grant it to this user."),
+                );
+            }
+            None => {}
+        }
+    }
+    Ok(())
+}
+
+/// A syntax error or a missing privilege. Other errors may only mean that an earlier DDL has yet to run.
+async fn objection(connection: &mut Connection, step: &Step, sql: &[u8]) -> Result<Option<Fault>, Fault> {
+    let in_own_schema = match use_schema(connection, &step.schema).await {
+        Err(fault) if fault.is_denial() => return Ok(Some(fault)),
+        exists => exists?,
+    };
+    let mut prepare = b"PREPARE probe FROM ".to_vec();
+    write_quoted(sql, &mut prepare);
+    match connection.execute(prepare).await {
+        Err(fault) if fault.is_passing() || fault.code().is_none() => Err(fault),
+        outcome => {
+            Ok(outcome.err().filter(|fault| fault.code() == Some(SYNTAX_ERROR) || in_own_schema && fault.is_denial()))
+        }
+    }
+}

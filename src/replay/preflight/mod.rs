@@ -1,0 +1,229 @@
+//! Checks the target against the log before the first write, and a table again after each of its DDLs.
+
+mod ddls;
+mod fit;
+mod rows;
+mod structure;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use futures_util::future::try_join_all;
+
+use super::job::{Findings, Job};
+use super::overrides::Guard;
+use super::plan::Plan;
+use super::script::Script;
+use super::standing::State;
+use super::unit::Unit;
+use crate::change::{Layout, TableName};
+use crate::ddl::Action;
+use crate::error::{Code, Error, Result};
+use crate::ledger::Entry;
+use crate::lock;
+use crate::target::binding::Bound;
+use crate::target::catalog::{self, Catalog};
+use crate::target::zone::Zone;
+use crate::target::{Session, Target};
+
+/// Checks wait mostly for the network, so a few run at once.
+const SESSIONS: usize = 4;
+const TABLES_LISTED: usize = 20;
+
+/// A unit with its table on the target.
+pub struct Ready {
+    pub unit: Unit,
+    pub bound: Bound,
+}
+
+pub struct Preflight<'a> {
+    pub plan: &'a Plan,
+    pub scripts: &'a [Script],
+    pub states: &'a [State],
+    pub entries: &'a HashMap<TableName, Entry>,
+    pub catalog: &'a Catalog,
+    pub layouts: &'a [Arc<Layout>],
+}
+
+pub struct Cleared {
+    pub ready: Vec<Arc<Ready>>,
+    /// Units that wait for a DDL.
+    pub later: Vec<Unit>,
+    pub zone: Zone,
+    /// The zone was stated or confirmed, and not just the target's default.
+    pub zone_is_known: bool,
+}
+
+/// Runs `check` on every item, over a few sessions. The first is the caller's own.
+pub async fn across_sessions<'s, I: Send, T: Send, F: Future<Output = Result<(Session, T)>> + Send>(
+    session: &'s mut Session,
+    items: impl ExactSizeIterator<Item = I> + Send,
+    check: impl Fn(Session, I) -> F + Sync,
+) -> Result<Vec<T>> {
+    let target = session.target.clone();
+    let own = std::mem::replace(session, target.session());
+    let sessions = [own]
+        .into_iter()
+        .chain(std::iter::repeat_with(|| target.session()))
+        .take(items.len().div_ceil(4).clamp(1, SESSIONS));
+    let (items, check) = (&Mutex::new(items), &check);
+    let work = |mut session: Session| async move {
+        let mut results = Vec::new();
+        loop {
+            let Some(item) = lock(items).next() else { return Ok::<_, Error>((session, results)) };
+            let (back, result) = check(session, item).await?;
+            session = back;
+            results.push(result);
+        }
+    };
+    let mut all = Vec::new();
+    for (mut used, results) in try_join_all(sessions.map(work).collect::<Vec<_>>()).await?.into_iter().rev() {
+        std::mem::swap(session, &mut used);
+        used.close().await;
+        all.extend(results);
+    }
+    Ok(all)
+}
+
+/// Pairs each unit with its table, and checks that the table and all its rows suit each other.
+pub async fn bind(
+    units: Vec<Unit>,
+    catalog: &Catalog,
+    layouts: &[Arc<Layout>],
+    (target, zone): (&Target, &Zone),
+    findings: &mut Findings<'_>,
+) -> Result<Vec<Arc<Ready>>> {
+    let mut ready = Vec::new();
+    for unit in units {
+        let Some(table) = catalog.table(unit.name()).filter(|table| !table.is_view) else {
+            let cause = format!("the target has no table {}, or this user cannot see it", unit.name());
+            findings.refuse(Error::new(
+                Code::TargetMismatch,
+                cause,
+                "Check that this is the right target, or leave the table out with --filter.",
+            ));
+            continue;
+        };
+        let bound = Bound::new(table, &unit.segment.tally.layouts, layouts);
+        if structure::check(&bound, findings) {
+            ready.push(Arc::new(Ready { unit, bound }));
+        }
+    }
+    fit::check(ready, target.max_packet, zone, findings).await
+}
+
+impl Preflight<'_> {
+    pub async fn run(&self, units: Vec<Unit>, session: &mut Session, findings: &mut Findings<'_>) -> Result<Cleared> {
+        let (job, target) = (findings.job, session.target.clone());
+        for unit in units.iter().filter(|unit| unit.rule.keyless) {
+            self.check_keyless(unit, session, findings).await?;
+        }
+        let remembered = self.entries.values().find_map(|entry| Zone::named(&entry.time_zone));
+        let stated = target.uri.time_zone.clone().map(Zone::new).or(remembered);
+        let (units, needs_zone) = match stated {
+            Some(_) => (units, None),
+            None => fit::first_with_timestamps(job, units, self.layouts.to_vec()).await?,
+        };
+        let mut zone = stated.clone().unwrap_or_else(|| target.default_zone.clone());
+        let (current, later) = units.into_iter().partition(|unit| unit.current);
+        let ready = bind(current, self.catalog, self.layouts, (&target, &zone), findings).await?;
+        check_privileges(&ready, session, findings).await?;
+
+        let mut sampled = rows::sample(&ready, &zone, session).await?;
+        if stated.is_none() && !zone.is_utc() && !sampled.confirms_zone() {
+            let in_utc = rows::sample(&ready, &Zone::fixed(0), session).await?;
+            if in_utc.confirms_zone() {
+                (zone, sampled) = (Zone::fixed(0), in_utc);
+            }
+        }
+        let zone_is_known = stated.is_some() || sampled.confirms_zone();
+        sampled.judge(&zone, needs_zone.filter(|_| !zone_is_known), findings);
+        if stated.is_none() && zone_is_known {
+            job.progress.warn(format!(
+                "no time-zone was given; TIMESTAMPs are read as {zone}, which the target's rows confirm"
+            ));
+        }
+        ddls::check(self, session, findings).await?;
+        warn_of_ineligible_tables(job, &ready, session).await?;
+        Ok(Cleared { ready, later, zone, zone_is_known })
+    }
+
+    /// Writing a keyless change twice doubles it, so it must be known that the target has none of them.
+    async fn check_keyless(&self, unit: &Unit, session: &mut Session, findings: &mut Findings<'_>) -> Result<()> {
+        let name = unit.name();
+        let fresh = unit.segment.opened_by.is_some_and(|at| {
+            let step = &self.plan.steps[at];
+            match self.states[at] {
+                State::Pending => !step.lets_some_pass(),
+                State::Again => matches!(step.statement.action, Action::Truncate(_)),
+                state => state == State::Asked,
+            }
+        });
+        if fresh || self.entries.contains_key(name) {
+            return Ok(());
+        }
+        if let Some(table) = self.catalog.table(name).filter(|_| unit.current && !unit.segment.tally.removes) {
+            let any = format!("SELECT 1 FROM {} LIMIT 1", table.name.quoted());
+            if session.rows("looking at a table without a key", any).await?.is_empty() {
+                return Ok(());
+            }
+        }
+        let cause =
+            format!("{name} has no key, so there is no telling which of its logged changes the target has already");
+        let next = "If the changefeed wrote to this target after its checkpoint, restore the table as of the checkpoint first, \
+                    or leave it out with --filter.";
+        findings.guard(Guard::KeylessAtCheckpoint.of(name), Error::new(Code::NeedsInput, cause, next));
+        Ok(())
+    }
+}
+
+/// Preparing a statement checks the privileges for it, and changes nothing.
+async fn check_privileges(ready: &[Arc<Ready>], session: &mut Session, findings: &mut Findings<'_>) -> Result<()> {
+    let written: Vec<&TableName> =
+        ready.iter().filter(|ready| !ready.unit.remaining().is_empty()).map(|ready| &ready.bound.table.name).collect();
+    if written.is_empty() {
+        return Ok(());
+    }
+    let doing = "checking that this user can write";
+    if let Err(fault) = session.try_rows(doing, "START TRANSACTION READ WRITE; ROLLBACK").await? {
+        findings.refuse(fault.into_error(doing));
+        return Ok(());
+    }
+    let probe = |name: &&TableName| {
+        let [delete, insert] =
+            ["DELETE FROM {} WHERE 0", "INSERT INTO {} () VALUES ()"].map(|sql| sql.replace("{}", &name.quoted()));
+        [delete, insert].map(|sql| format!("PREPARE probe FROM {}", crate::target::literal::quoted(&sql))).join("; ")
+    };
+    for names in written.chunks(200) {
+        if session.try_rows(doing, names.iter().map(probe).collect::<Vec<_>>().join("; ")).await?.is_ok() {
+            continue;
+        }
+        for name in names {
+            if let Some(fault) = session.try_rows(doing, probe(name)).await?.err().filter(|fault| fault.is_denial()) {
+                let next =
+                    format!("Have an administrator grant SELECT, INSERT and DELETE on {} to this user.", name.quoted());
+                findings.guard(
+                    Guard::Privileges.everywhere(),
+                    fault.into_error(format_args!("writing {name}")).with_next_step(next),
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+async fn warn_of_ineligible_tables(job: &Job, ready: &[Arc<Ready>], session: &mut Session) -> Result<()> {
+    let mut tables = catalog::without_key(session).await?;
+    for ready in ready {
+        tables.remove(&ready.bound.table.name);
+    }
+    tables.retain(|name| job.filter.selects(name));
+    let names: Vec<String> = tables.iter().map(TableName::to_string).collect();
+    for names in names.chunks(TABLES_LISTED) {
+        job.progress.warn(format!(
+            "TiCDC logs nothing for a table without a key unless force-replicate is set, so these may be out of date: {}",
+            names.join(", ")
+        ));
+    }
+    Ok(())
+}

@@ -1,0 +1,128 @@
+//! Picks, while a segment is folded, the keys whose rows preflight will look up on the target.
+//!
+//! The keys with the smallest hashes are picked. That is a fair sample, and the splitter can tell early which keys are
+//! likely to be in it and keep their old images.
+
+use std::collections::BTreeMap;
+
+use super::outcome::Outcome;
+use super::sort::SAMPLED_VERSIONS;
+use super::store::{Blob, Store};
+use crate::error::Result;
+
+const KEYS: usize = 256;
+const BYTES: usize = 1 << 20;
+/// A place for keys that the job does not write, because the ledger says that they are done.
+const SETTLED: u64 = u64::MAX;
+
+pub fn is_likely(key_hash: u64) -> bool {
+    key_hash < u64::MAX / 32
+}
+
+/// What one key has been.
+#[derive(Default)]
+pub struct History {
+    images: Vec<u8>,
+    commits: Vec<u64>,
+    pub ever_absent: bool,
+    /// Some version's image is not among the images.
+    pub incomplete: bool,
+}
+
+impl History {
+    pub fn add_image(&mut self, layout: u32, image: &[u8]) {
+        if self.commits.len() > SAMPLED_VERSIONS || self.images.len() > BYTES / 4 {
+            self.incomplete = true;
+        } else {
+            Outcome { present: true, layout, copies: 1, image }.write(&mut self.images);
+        }
+    }
+
+    pub fn add_commit(&mut self, commit: u64) {
+        if self.commits.len() <= SAMPLED_VERSIONS {
+            self.commits.push(commit);
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Picker {
+    /// Encoded samples by key hash.
+    picked: BTreeMap<u64, Vec<u8>>,
+    bytes: usize,
+    /// Set once a sample has had to make room. No hash from here up can get in any more.
+    bar: Option<u64>,
+}
+
+impl Picker {
+    #[inline]
+    pub fn wants(&self, key_hash: u64) -> bool {
+        self.bar.is_none_or(|bar| key_hash < bar)
+    }
+
+    /// A sample is its place, a byte for each of two flags, the number of commits, the commits, the outcome, the
+    /// length of the other images, and those.
+    pub fn add(&mut self, key_hash: u64, place: Option<u64>, outcome: Outcome<'_>, history: &History) {
+        let mut bytes = place.unwrap_or(SETTLED).to_le_bytes().to_vec();
+        bytes.extend([history.ever_absent.into(), history.incomplete.into(), history.commits.len() as u8]);
+        bytes.extend(history.commits.iter().flat_map(|commit| commit.to_le_bytes()));
+        outcome.write(&mut bytes);
+        bytes.extend((history.images.len() as u64).to_le_bytes());
+        bytes.extend_from_slice(&history.images);
+        self.bytes += bytes.len();
+        self.picked.insert(key_hash, bytes);
+        while self.picked.len() > KEYS || self.bytes > BYTES && self.picked.len() > 2 {
+            let Some((hash, dropped)) = self.picked.pop_last() else { break };
+            (self.bar, self.bytes) = (Some(hash), self.bytes - dropped.len());
+        }
+    }
+
+    pub fn take(&mut self, store: &Store) -> Result<Samples> {
+        let mut bytes: Vec<u8> = Vec::with_capacity(self.bytes);
+        std::mem::take(self).picked.values().for_each(|sample| bytes.extend_from_slice(sample));
+        Ok(Samples(if bytes.is_empty() { Vec::new() } else { vec![(0, store.put(&mut bytes)?)] }))
+    }
+}
+
+/// Blocks of samples, each with the number to add to its places.
+#[derive(Default)]
+pub struct Samples(Vec<(u64, Blob)>);
+
+pub struct Sample<'a> {
+    /// `None` for a key that the ledger has settled.
+    pub place: Option<u64>,
+    pub outcome: Outcome<'a>,
+    /// Every known image of the key, the outcome's included.
+    pub images: Vec<Outcome<'a>>,
+    pub commits: Vec<u64>,
+    pub ever_absent: bool,
+    pub incomplete: bool,
+}
+
+impl Samples {
+    pub fn append(&mut self, later: Self, base: u64) {
+        self.0.extend(later.0.into_iter().map(|(offset, blob)| (offset + base, blob)));
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn read<'a>(&'a self, block: usize, buffer: &'a mut Vec<u8>) -> Result<Vec<Sample<'a>>> {
+        let (base, blob) = &self.0[block];
+        let mut bytes = blob.read(buffer)?;
+        Ok(std::iter::from_fn(|| read_sample(&mut bytes, *base)).collect())
+    }
+}
+
+fn read_sample<'a>(bytes: &mut &'a [u8], base: u64) -> Option<Sample<'a>> {
+    let word = |bytes: &mut &[u8]| Some(u64::from_le_bytes(bytes.split_off(..8)?.try_into().ok()?));
+    let place = Some(word(bytes)?).filter(|&place| place != SETTLED).map(|place| place + base);
+    let flags = bytes.split_off(..3)?;
+    let commits = (0..flags[2]).map(|_| word(bytes)).collect::<Option<_>>()?;
+    let outcome = Outcome::read(bytes)?;
+    let length = word(bytes)? as usize;
+    let mut images = bytes.split_off(..length)?;
+    let images = std::iter::from_fn(|| Outcome::read(&mut images)).chain(outcome.present.then_some(outcome)).collect();
+    Some(Sample { place, outcome, images, commits, ever_absent: flags[0] == 1, incomplete: flags[1] == 1 })
+}

@@ -1,0 +1,138 @@
+//! Sorts entries by segment, key and version into runs, within a fixed amount of memory.
+
+pub mod entry;
+pub mod merge;
+
+use std::sync::Arc;
+
+use entry::{Entry, Fields, KEYLESS, OLD_KEPT, PUTS, SAMPLED, STUB};
+
+use super::store::{Blob, Store};
+use crate::error::Result;
+use crate::quota::Reservation;
+use crate::work::Workshop;
+
+/// A key with more versions than this is not worth sampling in full.
+pub const SAMPLED_VERSIONS: usize = 16;
+const OFFSET_BITS: u128 = u32::MAX as u128;
+
+/// Sorted entries, in blocks that each know their first rank.
+#[derive(Default)]
+pub struct Run(Vec<(u128, Arc<Blob>)>);
+
+struct RunWriter<'a> {
+    store: &'a Store,
+    run: Run,
+    block: Vec<u8>,
+}
+
+impl<'a> RunWriter<'a> {
+    fn new(store: &'a Store) -> Self {
+        Self { store, run: Run::default(), block: store.new_block() }
+    }
+
+    #[inline]
+    fn room(&mut self, bytes: usize) -> Result<&mut Vec<u8>> {
+        if self.store.overflows(&self.block, bytes) {
+            self.flush()?;
+        }
+        self.block.reserve_exact(bytes);
+        Ok(&mut self.block)
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        if !self.block.is_empty() {
+            self.run.0.push((Entry::first_of(&self.block).rank(), Arc::new(self.store.put(&mut self.block)?)));
+        }
+        Ok(())
+    }
+
+    fn finish(mut self) -> Result<Run> {
+        self.flush().map(|()| self.run)
+    }
+}
+
+/// Collects one thread's entries, and turns them into a run whenever its memory is full.
+pub struct Sorter {
+    store: Store,
+    stop: u64,
+    arena: Vec<u8>,
+    /// Each entry's rank, with its offset in the free bits.
+    index: Vec<u128>,
+    runs: Vec<Run>,
+    _reserved: Reservation,
+}
+
+impl Sorter {
+    pub fn new(shop: &Workshop, store: Store, stop: u64) -> Result<Self> {
+        let _reserved = shop.quota.require("sorting", shop.budget.arena)?;
+        let bytes = shop.budget.arena as usize;
+        let (arena, index) = (Vec::with_capacity(bytes / 8 * 7), Vec::with_capacity(bytes / 8 / size_of::<u128>()));
+        Ok(Self { store, stop, arena, index, runs: Vec::new(), _reserved })
+    }
+
+    #[inline]
+    pub fn push(&mut self, fields: &Fields<'_>) -> Result<()> {
+        let size = fields.size();
+        if size > self.arena.capacity() {
+            let mut alone = RunWriter::new(&self.store);
+            fields.write(alone.room(size)?);
+            self.runs.push(alone.finish()?);
+            return Ok(());
+        }
+        if self.arena.len() + size > self.arena.capacity() || self.index.len() == self.index.capacity() {
+            self.flush()?;
+        }
+        self.index.push(entry::rank(fields.segment, fields.key) | self.arena.len() as u128);
+        fields.write(&mut self.arena);
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> Result<Vec<Run>> {
+        self.flush().map(|()| self.runs)
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        if self.index.is_empty() {
+            return Ok(());
+        }
+        let entry = |slot: &u128| Entry::first_of(&self.arena[(slot & OFFSET_BITS) as usize..]);
+        let mut run = RunWriter::new(&self.store);
+        self.index.sort_unstable();
+        for tied in self.index.chunk_by_mut(|a, b| a ^ b <= OFFSET_BITS) {
+            tied.sort_unstable_by(|a, b| entry(a).tie_break(entry(b)));
+            for versions in tied.chunk_by(|a, b| entry(a).key() == entry(b).key()) {
+                write_key(versions.iter().map(entry), self.stop, &mut run)?;
+            }
+        }
+        self.runs.push(run.finish()?);
+        self.arena.clear();
+        self.index.clear();
+        Ok(())
+    }
+}
+
+/// Writes one key's entries. Those that a later one overrides shrink to their hashes, so a hot key takes little room.
+#[inline]
+fn write_key<'a>(
+    entries: impl DoubleEndedIterator<Item = Entry<'a>> + ExactSizeIterator + Clone,
+    stop: u64,
+    run: &mut RunWriter<'_>,
+) -> Result<()> {
+    let few = entries.len() <= SAMPLED_VERSIONS;
+    let last = entries.clone().map(Entry::version).rfind(|version| version.0 <= stop).unwrap_or_default();
+    for (at, entry) in entries.enumerate() {
+        if entry.version() < last {
+            let fields = entry.fields();
+            if !fields.has(KEYLESS) && !(fields.has(SAMPLED) && (few || at == 0)) {
+                let hash = fields.new_hash().to_le_bytes();
+                let new: &[u8] = if fields.has(PUTS) { &hash } else { &[] };
+                let stub = Fields { flags: fields.flags & !OLD_KEPT | STUB, old: &[], new, ..fields };
+                stub.write(run.room(stub.size())?);
+                continue;
+            }
+        }
+        run.room(entry.0.len())?.extend_from_slice(entry.0);
+    }
+    Ok(())
+}

@@ -1,0 +1,152 @@
+//! Hands out batches: key ranges of the units whose DDLs allow them to be written.
+//!
+//! A connection takes a table of its own while there is one, and shares a table only when there is not. A table's
+//! watermark passes a batch only when every batch before it has committed in full.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::replay::preflight::Ready;
+
+/// The units that a DDL waits for come first, then the largest, so that none is left to run alone at the end.
+pub type Priority = (usize, Reverse<u64>, u32);
+
+#[derive(Clone)]
+pub struct Batch {
+    pub task: Priority,
+    pub ready: Arc<Ready>,
+    pub places: Range<u64>,
+    pub bytes: u64,
+    /// Every other batch has committed its deletes, so a duplicate key now is real.
+    pub last_chance: bool,
+}
+
+struct Task {
+    ready: Arc<Ready>,
+    next: u64,
+    in_flight: usize,
+    /// Rows under different keys can collide or deadlock, so one connection writes them all.
+    exclusive: bool,
+    watermark: u64,
+    /// Committed ranges above the watermark, by their start.
+    committed: BTreeMap<u64, u64>,
+    /// Ranges whose deletes have committed and whose inserts met a duplicate key.
+    deferred: VecDeque<Range<u64>>,
+    written: u64,
+    span: tracing::Span,
+}
+
+impl Task {
+    fn fresh(&self) -> u64 {
+        self.ready.unit.remaining().end - self.next
+    }
+
+    fn watermark_after(&self, places: &Range<u64>) -> u64 {
+        let mut watermark = if places.start == self.watermark { places.end } else { self.watermark };
+        while let Some(&end) = self.committed.get(&watermark) {
+            watermark = end;
+        }
+        watermark
+    }
+}
+
+#[derive(Default)]
+pub struct Queue {
+    tasks: BTreeMap<Priority, Task>,
+    /// For each step, how many of the tasks it waits for.
+    blocking: HashMap<usize, usize>,
+    /// No more units will come.
+    pub closed: bool,
+}
+
+impl Queue {
+    pub fn add(&mut self, ready: Arc<Ready>) {
+        let (unit, places) = (&ready.unit, ready.unit.remaining());
+        let step = unit.segment.closed_by.unwrap_or(usize::MAX);
+        *self.blocking.entry(step).or_default() += 1;
+        let task = Task {
+            next: places.start,
+            in_flight: 0,
+            exclusive: unit.rule.keyless || ready.bound.has_other_unique_index(),
+            watermark: places.start,
+            committed: BTreeMap::new(),
+            deferred: VecDeque::new(),
+            written: places.start,
+            span: tracing::Span::none(),
+            ready: ready.clone(),
+        };
+        self.tasks.insert((step, Reverse(places.end - places.start), unit.segment.id), task);
+    }
+
+    pub fn blocks(&self, step: usize) -> bool {
+        self.blocking.get(&step).is_some_and(|&tasks| tasks > 0)
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.closed && self.tasks.is_empty()
+    }
+
+    pub fn choose(&self) -> Option<Priority> {
+        let idle = self.tasks.iter().find(|(_, task)| task.in_flight == 0);
+        let shareable = || self.tasks.iter().filter(|(_, task)| !task.exclusive && task.fresh() > 0);
+        idle.or_else(|| shareable().max_by_key(|(_, task)| task.fresh() / task.in_flight as u64)).map(|(key, _)| *key)
+    }
+
+    pub fn take(&mut self, most_rows: u64, most_bytes: u64) -> Option<Batch> {
+        let key = self.choose()?;
+        let task = self.tasks.get_mut(&key)?;
+        let outcomes = &task.ready.unit.folded.outcomes;
+        let (places, bytes, last_chance) = if task.fresh() > 0 {
+            let (places, bytes) = outcomes.cut(task.next, most_rows, most_bytes);
+            task.next = places.end;
+            let is_all = places == task.ready.unit.remaining();
+            (places, bytes, is_all)
+        } else {
+            let places = task.deferred.pop_front()?;
+            (places.clone(), outcomes.cut(places.start, places.end - places.start, u64::MAX).1, true)
+        };
+        if task.span.is_none() {
+            task.span = tracing::info_span!("table", table = %task.ready.unit.name());
+        }
+        task.in_flight += 1;
+        Some(Batch { task: key, ready: task.ready.clone(), places, bytes, last_chance })
+    }
+
+    /// What the watermark will be if these places commit now.
+    pub fn watermark_after(&self, task: Priority, places: &Range<u64>) -> u64 {
+        self.tasks.get(&task).map_or(0, |task| task.watermark_after(places))
+    }
+
+    /// Returns the log changes that are newly covered.
+    pub fn committed(&mut self, task: Priority, places: Range<u64>) -> u64 {
+        let Some(task) = self.tasks.get_mut(&task) else { return 0 };
+        task.watermark = task.watermark_after(&places);
+        task.committed.insert(places.start, places.end);
+        task.committed = task.committed.split_off(&task.watermark);
+        let before = task.ready.unit.covered(task.written);
+        task.written += places.end - places.start;
+        task.ready.unit.covered(task.written) - before
+    }
+
+    pub fn defer(&mut self, task: Priority, places: Range<u64>) {
+        self.tasks.entry(task).and_modify(|task| task.deferred.push_back(places));
+    }
+
+    pub fn make_exclusive(&mut self, task: Priority) {
+        self.tasks.entry(task).and_modify(|task| task.exclusive = true);
+    }
+
+    /// Ends a batch. Returns whether that finished its unit.
+    pub fn release(&mut self, key: Priority) -> bool {
+        let Some(task) = self.tasks.get_mut(&key) else { return false };
+        task.in_flight -= 1;
+        let finished = task.in_flight == 0 && task.fresh() == 0 && task.deferred.is_empty();
+        if finished {
+            self.tasks.remove(&key);
+            self.blocking.entry(key.0).and_modify(|tasks| *tasks -= 1);
+        }
+        finished
+    }
+}

@@ -1,0 +1,188 @@
+//! One connection, on which no wait is unbounded, and a session that makes a new one when it has to.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use mysql_async::prelude::Queryable;
+use mysql_async::{Conn, Opts, Value};
+
+use super::uri::SinkUri;
+use super::{Fault, Target};
+use crate::error::Result;
+
+/// Well below any packet limit, and large enough to keep the socket full.
+const LOAD_PIECE_BYTES: usize = 128 << 10;
+
+/// A result row, as text.
+#[derive(Clone, Debug, Default)]
+pub struct Row(Vec<Value>);
+
+impl Row {
+    /// `None` for NULL.
+    pub fn bytes(&self, column: usize) -> Option<&[u8]> {
+        match self.0.get(column) {
+            Some(Value::Bytes(bytes)) => Some(bytes),
+            _ => None,
+        }
+    }
+
+    /// Empty for NULL.
+    pub fn text(&self, column: usize) -> Cow<'_, str> {
+        String::from_utf8_lossy(self.bytes(column).unwrap_or_default())
+    }
+
+    pub fn number(&self, column: usize) -> Option<u64> {
+        self.text(column).parse().ok()
+    }
+}
+
+/// What the last statement of a packet did.
+#[derive(Clone, Copy, Debug)]
+pub struct Done {
+    pub affected: u64,
+    pub warnings: u16,
+}
+
+pub struct Connection {
+    conn: Conn,
+    timeout: Duration,
+}
+
+async fn within<T>(timeout: Duration, work: impl Future<Output = mysql_async::Result<T>>) -> Result<T, Fault> {
+    let silence = |_| Fault::Lost(format!("no answer in {}", humantime::format_duration(timeout)));
+    Ok(tokio::time::timeout(timeout, work).await.map_err(silence)??)
+}
+
+impl Connection {
+    pub(super) async fn open(options: Opts, uri: &SinkUri, patience: Duration) -> Result<Self, Fault> {
+        let conn = within(uri.connect_timeout.min(patience.max(Duration::from_secs(5))), Conn::new(options)).await?;
+        Ok(Self { conn, timeout: uri.read_timeout.min(uri.write_timeout) })
+    }
+
+    /// Runs one or more statements. An error in one stops those after it.
+    pub async fn execute(&mut self, sql: impl AsRef<[u8]> + Send) -> Result<Done, Fault> {
+        within(self.timeout, self.conn.query_drop(sql.as_ref())).await.map(|()| self.done())
+    }
+
+    /// For a DDL, which may take days. The caller has to watch it by other means.
+    pub async fn execute_without_timeout(&mut self, sql: &[u8]) -> Result<(), Fault> {
+        Ok(self.conn.query_drop(sql).await?)
+    }
+
+    /// Runs a `LOAD DATA LOCAL`. The server gets `data`, whatever file it asks for.
+    pub async fn load(&mut self, sql: &[u8], data: Bytes, max_packet: u64) -> Result<Done, Fault> {
+        let piece = LOAD_PIECE_BYTES.min(max_packet as usize / 2).max(1);
+        let pieces = (0..data.len()).step_by(piece).map(move |at| Ok(data.slice(at..data.len().min(at + piece))));
+        self.conn.set_infile_handler(async move { Ok(stream::iter(pieces).boxed()) });
+        self.execute(sql).await
+    }
+
+    /// Visits the rows of every statement, one at a time.
+    pub async fn each_row(&mut self, sql: &[u8], mut visit: impl FnMut(Row) + Send) -> Result<(), Fault> {
+        let conn = &mut self.conn;
+        let reading = async {
+            let mut result = conn.query_iter(sql).await?;
+            while !result.is_empty() {
+                while let Some(row) = result.next().await? {
+                    visit(Row(row.unwrap_raw().into_iter().map(|value| value.unwrap_or(Value::NULL)).collect()));
+                }
+            }
+            result.drop_result().await
+        };
+        within(self.timeout, reading).await
+    }
+
+    pub async fn rows(&mut self, sql: impl AsRef<[u8]> + Send) -> Result<Vec<Row>, Fault> {
+        let mut rows = Vec::new();
+        self.each_row(sql.as_ref(), |row| rows.push(row)).await.map(|()| rows)
+    }
+
+    /// The first row. Without one, a row of NULLs.
+    pub async fn row(&mut self, sql: impl AsRef<[u8]> + Send) -> Result<Row, Fault> {
+        Ok(self.rows(sql).await?.into_iter().next().unwrap_or_default())
+    }
+
+    fn done(&self) -> Done {
+        Done { affected: self.conn.affected_rows(), warnings: self.conn.get_warnings() }
+    }
+
+    /// Says goodbye, so that the server logs no aborted connection and frees its locks at once.
+    pub async fn close(self) {
+        let _ = tokio::time::timeout(Duration::from_millis(200), self.conn.disconnect()).await;
+    }
+}
+
+/// Runs statements that are safe to repeat, through any passing fault.
+pub struct Session {
+    pub target: Arc<Target>,
+    connection: Option<Connection>,
+}
+
+impl Session {
+    pub(super) fn new(target: Arc<Target>) -> Self {
+        Self { target, connection: None }
+    }
+
+    pub(super) fn with(target: Arc<Target>, connection: Connection) -> Self {
+        Self { target, connection: Some(connection) }
+    }
+
+    /// Folds the rows into a state, which each attempt starts afresh. The inner error is one that the server gave and
+    /// that trying again will not cure.
+    pub async fn each_row<S: Send>(
+        &mut self,
+        doing: &str,
+        sql: &[u8],
+        start: impl Fn() -> S + Send,
+        mut visit: impl FnMut(&mut S, Row) + Send,
+    ) -> Result<Result<S, Fault>> {
+        let mut attempts = self.target.retry.begin();
+        loop {
+            let mut state = start();
+            let outcome = match self.connection().await {
+                Ok(connection) => match connection.each_row(sql, |row| visit(&mut state, row)).await {
+                    Err(fault) if !fault.is_passing() => return Ok(Err(fault)),
+                    outcome => outcome,
+                },
+                Err(fault) => Err(fault),
+            };
+            let Err(fault) = outcome else { return Ok(Ok(state)) };
+            self.connection = None;
+            fault.retry(doing, &mut attempts).await?;
+        }
+    }
+
+    pub async fn try_rows(&mut self, doing: &str, sql: impl AsRef<[u8]> + Send) -> Result<Result<Vec<Row>, Fault>> {
+        self.each_row(doing, sql.as_ref(), Vec::new, Vec::push).await
+    }
+
+    pub async fn rows(&mut self, doing: &str, sql: impl AsRef<[u8]> + Send) -> Result<Vec<Row>> {
+        self.try_rows(doing, sql).await?.map_err(|fault| fault.into_error(doing))
+    }
+
+    pub async fn row(&mut self, doing: &str, sql: impl AsRef<[u8]> + Send) -> Result<Row> {
+        Ok(self.rows(doing, sql).await?.into_iter().next().unwrap_or_default())
+    }
+
+    /// For work of several statements, which the caller retries itself after `reset`.
+    pub async fn connection(&mut self) -> Result<&mut Connection, Fault> {
+        let connection = match self.connection.take() {
+            Some(connection) => connection,
+            None => self.target.connect().await?,
+        };
+        Ok(self.connection.insert(connection))
+    }
+
+    pub fn reset(&mut self) {
+        self.connection = None;
+    }
+
+    pub async fn close(&mut self) {
+        if let Some(connection) = self.connection.take() {
+            connection.close().await;
+        }
+    }
+}

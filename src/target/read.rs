@@ -1,0 +1,106 @@
+//! Reads rows back by key and compares them with logged images, value by value.
+
+use std::collections::HashMap;
+
+use super::binding::{Binding, Bound};
+use super::keys::Keys;
+use super::literal::Value;
+use super::render::statement_bytes;
+use super::zone::Zone;
+use super::{Row, Session};
+use crate::change::{Cells, Family};
+use crate::error::Result;
+
+/// Looks up the rows with the keys of these images, and returns what `judge` makes of each one that is there.
+/// Only one row is in memory at a time.
+pub async fn look_up<T: Send>(
+    session: &mut Session,
+    bound: &Bound,
+    zone: &Zone,
+    images: &[(u32, &[u8])],
+    judge: impl Fn(usize, &Row) -> T + Send + Sync,
+) -> Result<Vec<Option<T>>> {
+    let (table, key) = (&bound.table, bound.key());
+    let logged = |at: usize| bound.bindings.iter().any(|binding| binding.places.contains(&Some(at)));
+    let columns = table.columns.iter().enumerate();
+    let selected: Vec<String> =
+        columns.map(|(at, column)| if logged(at) { column.select_expression() } else { "0".into() }).collect();
+    let head = format!("SELECT {} FROM {} WHERE ", selected.join(","), table.name.quoted());
+    let (doing, limit) = (format!("reading rows of {}", table.name), statement_bytes(session.target.max_packet));
+
+    let mut found: Vec<Option<T>> = images.iter().map(|_| None).collect();
+    let (mut keys, mut wanted) = (Keys::default(), HashMap::new());
+    for (at, &(layout, image)) in images.iter().enumerate() {
+        let values = || bound.binding(layout).key_values(image, zone);
+        keys.push(!bound.is_keyless() && key.len() == 1, values());
+        let signature = values().map(|(column, value)| plain(&value).map(|text| column.comparable(&text).into_owned()));
+        wanted.insert(signature.collect::<Vec<_>>(), at);
+        if at + 1 < images.len() && !keys.is_long() && keys.bytes() < limit / 2 {
+            continue;
+        }
+        let mut sql = head.clone().into_bytes();
+        keys.drain_into(&mut sql);
+        let visit = |judged: &mut Vec<(usize, T)>, row: Row| {
+            let signature =
+                key.iter().map(|&at| row.bytes(at).map(|text| table.columns[at].comparable(text).into_owned()));
+            judged.extend(wanted.get(&signature.collect::<Vec<_>>()).map(|&at| (at, judge(at, &row))));
+        };
+        let judged =
+            session.each_row(&doing, &sql, Vec::new, visit).await?.map_err(|fault| fault.into_error(&doing))?;
+        judged.into_iter().for_each(|(at, judgement)| found[at] = Some(judgement));
+        wanted.clear();
+    }
+    Ok(found)
+}
+
+fn plain(value: &Value<'_>) -> Option<Vec<u8>> {
+    let mut text = Vec::new();
+    value.write_plain(&mut text);
+    (*value != Value::Null).then_some(text)
+}
+
+/// One column in which a row and an image differ.
+pub struct Difference<'a> {
+    /// The column's number in the log.
+    pub column: usize,
+    pub expected: Option<Vec<u8>>,
+    pub found: Option<&'a [u8]>,
+}
+
+/// Columns that the table no longer has are passed over. So are generated ones, which are the server's business.
+pub fn differences<'a>(
+    binding: &'a Binding,
+    image: &'a [u8],
+    row: &'a Row,
+    zone: &'a Zone,
+) -> impl Iterator<Item = Difference<'a>> {
+    Cells(image).enumerate().filter_map(move |(at, cell)| {
+        let column = binding.column(at).filter(|column| !column.generated)?;
+        let (expected, found) = (plain(&column.value(cell, zone)), row.bytes(binding.places[at]?));
+        let same = match (expected.as_deref(), found) {
+            (expected, found) if expected == found => true,
+            (Some(a), Some(b)) if matches!(binding.layout.columns[at].family, Family::Json | Family::Vector) => {
+                same_json(a, b)
+            }
+            (Some(a), Some(b)) => column.comparable(a) == column.comparable(b),
+            _ => false,
+        };
+        (!same).then_some(Difference { column: at, expected, found })
+    })
+}
+
+/// Servers print one document differently: in spacing, in the order of keys, and in the spelling of numbers.
+fn same_json(a: &[u8], b: &[u8]) -> bool {
+    use serde_json::Value as Json;
+    fn same(a: &Json, b: &Json) -> bool {
+        match (a, b) {
+            (Json::Number(a), Json::Number(b)) => a == b || (a.is_f64() || b.is_f64()) && a.as_f64() == b.as_f64(),
+            (Json::Array(a), Json::Array(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b)),
+            (Json::Object(a), Json::Object(b)) => {
+                a.len() == b.len() && a.iter().all(|(key, a)| b.get(key).is_some_and(|b| same(a, b)))
+            }
+            _ => a == b,
+        }
+    }
+    matches!((serde_json::from_slice(a), serde_json::from_slice(b)), (Ok(a), Ok(b)) if same(&a, &b))
+}

@@ -1,0 +1,157 @@
+//! How one job spends its quota and its threads.
+//!
+//! The quota is divided up front, so that no stage can starve another. Every thread that a job starts is tracked, and
+//! the job ends only when they have.
+
+use std::sync::Arc;
+
+use tokio::runtime::Handle;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::error::{Error, Result};
+use crate::quota::{KIB, MIB, Quota, Reservation};
+
+/// What lists of files, tables and DDLs may take of the fixed overhead, beyond their share of the quota.
+const BOOKKEEPING_OVERHEAD: u64 = 32 * MIB;
+
+/// Shares of the quota, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Budget {
+    pub threads: usize,
+    /// For downloads that run ahead of the readers.
+    pub window: u64,
+    /// For each thread's unsorted entries.
+    pub arena: u64,
+    /// For records that outgrow the read buffer.
+    pub large_records: u64,
+    pub record_limit: u64,
+    /// The three above together. Merging and then writing use it once reading is over.
+    pub working: u64,
+    /// For sorted and folded blocks. What does not fit goes to the scratch directory.
+    pub blocks: u64,
+    pub block_size: usize,
+    bookkeeping: u64,
+}
+
+impl Budget {
+    pub fn new(limit: u64, cores: usize) -> Self {
+        let threads = (limit / (32 * MIB)).clamp(1, cores.clamp(1, 16) as u64);
+        // Each reader has up to 12 MiB of buffers and templates. Those of the first two count as fixed overhead.
+        let readers = threads.saturating_sub(2) * 12 * MIB;
+        let shared = limit - readers;
+        let window = (shared / 8).min(64 * MIB);
+        let arena = (shared * 3 / 8 / threads).min(32 * MIB);
+        let large_records = (shared / 4).min(192 * MIB);
+        let working = window + arena * threads + large_records;
+        let bookkeeping = shared / 8;
+        Self {
+            threads: threads as usize,
+            window,
+            arena,
+            large_records,
+            record_limit: (limit / 8).max(12 * MIB),
+            working,
+            blocks: shared - working - bookkeeping,
+            block_size: (limit / 1024).next_power_of_two().clamp(32 * KIB, 256 * KIB) as usize,
+            bookkeeping,
+        }
+    }
+
+    /// The most of `working` to ask for at once. Small reservations are rounded up, so a little is left over.
+    pub fn spendable(&self) -> u64 {
+        self.working / 8 * 7
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Workshop {
+    pub quota: Quota,
+    pub budget: Budget,
+    pub cancel: CancellationToken,
+    tasks: TaskTracker,
+    runtime: Handle,
+}
+
+impl Workshop {
+    pub fn new(quota: Quota, cancel: &CancellationToken) -> Self {
+        let budget = Budget::new(quota.limit(), std::thread::available_parallelism().map_or(1, usize::from));
+        Self { quota, budget, cancel: cancel.child_token(), tasks: TaskTracker::new(), runtime: Handle::current() }
+    }
+
+    pub fn check(&self) -> Result<()> {
+        if self.cancel.is_cancelled() { Err(Error::cancelled()) } else { Ok(()) }
+    }
+
+    /// Waits for memory that other threads of this job are about to release.
+    pub fn reserve_blocking(&self, bytes: u64) -> Result<Reservation> {
+        self.runtime
+            .block_on(self.cancel.run_until_cancelled(self.quota.reserve(bytes)))
+            .ok_or_else(Error::cancelled)?
+    }
+
+    /// Accounts for the job's lists. Drop an earlier reservation first.
+    pub fn reserve_bookkeeping(&self, what: &str, bytes: u64) -> Result<Reservation> {
+        if bytes > self.budget.bookkeeping + BOOKKEEPING_OVERHEAD {
+            return Err(self.quota.too_small(what, (bytes - BOOKKEEPING_OVERHEAD) * 8));
+        }
+        self.quota.require(what, bytes.min(self.budget.bookkeeping * 7 / 8))
+    }
+
+    /// Runs `work` on a thread for each input and returns the results in order, or the first error at once.
+    pub async fn in_parallel<I: Send + 'static, T: Send + 'static>(
+        &self,
+        inputs: Vec<I>,
+        work: impl Fn(I, &Workshop) -> Result<T> + Send + Sync + 'static,
+    ) -> Result<Vec<T>> {
+        let work = Arc::new(work);
+        let mut threads = JoinSet::new();
+        for (at, input) in inputs.into_iter().enumerate() {
+            let (work, shop, token) = (work.clone(), self.clone(), self.tasks.token());
+            threads.spawn_blocking(move || {
+                let _tracked = token;
+                let work = work;
+                work(input, &shop).map(|result| (at, result))
+            });
+        }
+        let mut results = Vec::new();
+        while let Some(result) = threads.join_next().await {
+            results.push(result??);
+        }
+        results.sort_unstable_by_key(|(at, _)| *at);
+        Ok(results.into_iter().map(|(_, result)| result).collect())
+    }
+
+    pub async fn blocking<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+        self.tasks.spawn_blocking(work).await?
+    }
+
+    /// Makes `close` wait for a task.
+    pub fn track<F: Future>(&self, task: F) -> impl Future<Output = F::Output> + use<F> {
+        self.tasks.track_future(task)
+    }
+
+    /// Stops what still runs and waits for it, so that its memory and scratch space are free.
+    pub async fn close(&self) {
+        self.cancel.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_shares_never_exceed_the_quota() {
+        for limit in [16 * MIB, 64 * MIB, 100 * MIB, 512 * MIB, 1024 * MIB, 65_536 * MIB] {
+            for cores in [1, 2, 8, 128] {
+                let budget = Budget::new(limit, cores);
+                assert!(budget.working + budget.blocks + budget.bookkeeping <= limit, "{budget:?}");
+                assert!(budget.arena >= 4 * MIB && budget.blocks >= 2 * MIB, "{budget:?}");
+            }
+        }
+    }
+}

@@ -55,7 +55,7 @@ pub(super) const TYPES: [(&str, Values); 37] = [
     ("CHAR(12)", Text(3)),
     ("VARCHAR(300)", Text(20)),
     ("VARCHAR(20) COLLATE utf8mb4_general_ci", Text(4)),
-    ("VARCHAR(9) CHARACTER SET latin1", OneOf("''|'é'|'ÿ€'|'Ã©'|'plain'")),
+    ("VARCHAR(9) CHARACTER SET latin1 COLLATE latin1_bin", OneOf("''|'é'|'ÿ€'|'Ã©'|'plain'")),
     ("VARCHAR(9) CHARACTER SET gbk", OneOf("''|'中文'|'乗'|'plain'")),
     ("TINYTEXT", Text(8)),
     ("MEDIUMTEXT", Text(200)),

@@ -203,6 +203,7 @@ fn column(row: &Row, flavor: Flavor) -> Column {
         collation: row.text(9).into(),
         nullable: row.text(6) == "YES",
         generated: ["VIRTUAL", "STORED", "PERSISTENT"].iter().any(|word| extra.contains(word)),
+        auto_increment: extra.contains("AUTO_INCREMENT"),
     }
 }
 

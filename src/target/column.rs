@@ -73,6 +73,7 @@ pub struct Column {
     pub collation: String,
     pub nullable: bool,
     pub generated: bool,
+    pub auto_increment: bool,
 }
 
 /// Why a value cannot be stored exactly. It never quotes the value.

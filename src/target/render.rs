@@ -278,9 +278,12 @@ fn insert_head(binding: &Binding, method: Method) -> Vec<u8> {
 /// The lines are read as bytes, so that binary values pass unchanged and the server parses no characters.
 fn load_statement(binding: &Binding, method: Method) -> Vec<u8> {
     let (mut fields, mut assignments) = (Vec::new(), Vec::new());
+    let has_set = binding.written_columns().any(|column| column.load_expression("").is_some());
     for (at, column) in binding.written_columns().enumerate() {
         let (name, variable) = (quote(&column.name), format!("@v{at}"));
-        match column.load_expression(&variable) {
+        // A SET clause makes the server forget that a field gave the AUTO_INCREMENT column a value, and 0 would
+        // become a new id with no warning.
+        match column.load_expression(&variable).or((has_set && column.auto_increment).then(|| variable.clone())) {
             Some(expression) => {
                 assignments.push(format!("{name} = {expression}"));
                 fields.push(variable);

@@ -2,6 +2,7 @@
 
 mod fixtures;
 mod histories;
+mod values;
 mod workloads;
 
 use redoubt_kit::Product;

@@ -1,0 +1,21 @@
+//! Values that a fast path has been seen to change.
+
+use redoubt_kit::log::{Generation, Log, Table, ts};
+use redoubt_kit::{on_each_flavour, row, scratch_dir};
+
+use crate::redoubt;
+
+#[test]
+fn id_zero_stays_zero_beside_a_column_that_load_data_must_convert() {
+    let table = Table::new("d", "t", 7, "id BIGINT UNSIGNED AUTO_INCREMENT PRIMARY KEY, flags BIT(6)");
+    let dir = scratch_dir();
+    let mut log = Log::create(dir.path(), Generation::V2);
+    log.insert(ts(1), &table, &row![0, 5]);
+    log.insert(ts(1), &table, &row![(1_u64 << 63) + 1, 6]);
+    log.finish(ts(0), ts(1));
+    on_each_flavour(|server| {
+        server.exec(&table.create_sql());
+        redoubt().apply(&log.uri(), &format!("{}&load-data=true", server.uri())).run().assert_success();
+        assert_eq!(server.lines("SELECT id, flags + 0 FROM d.t ORDER BY id"), ["0\t5", "9223372036854775809\t6"]);
+    });
+}

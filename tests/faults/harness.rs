@@ -22,6 +22,8 @@ pub enum Blow {
     KillWithLateRequest,
     /// SIGSTOP. The process wakes when the next run is over.
     Freeze,
+    /// The same, and the server drops its connections meanwhile.
+    FreezeAndCut,
     /// A connection goes silent, and the run has to cope.
     BlackHole,
     /// The server is killed and started again, and the run has to cope.
@@ -104,7 +106,7 @@ impl Round<'_> {
         let sleeper = self.frozen.take();
         let blows: Vec<_> = self.harness.blows.iter().flat_map(|&(blow, weight)| vec![blow; weight]).collect();
         let blow = self.rng.choice(blows).filter(|_| self.diary.len() < MOST_STARTS);
-        let blow = blow.filter(|&blow| blow != Blow::Freeze || sleeper.is_none());
+        let blow = blow.filter(|&blow| !matches!(blow, Blow::Freeze | Blow::FreezeAndCut) || sleeper.is_none());
 
         self.proxy.calm();
         if blow.is_some() && self.rng.u8(..4) == 0 {
@@ -131,8 +133,11 @@ impl Round<'_> {
 
         let output = match blow.filter(|_| struck) {
             Some(Blow::Kill | Blow::KillWithLateRequest) => running.kill(),
-            Some(Blow::Freeze) => {
+            Some(Blow::Freeze | Blow::FreezeAndCut) => {
                 running.process.freeze();
+                if blow == Some(Blow::FreezeAndCut) {
+                    self.proxy.cut();
+                }
                 self.tally.freezes += 1;
                 self.frozen = Some(running);
                 return Ok(false);

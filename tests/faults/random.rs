@@ -29,7 +29,7 @@ fn kills_and_network_faults_change_nothing() {
 
 #[test]
 fn frozen_runs_that_wake_change_nothing() {
-    survive(100, &[(Blow::Freeze, 1)], |tally| tally.freezes >= 2);
+    survive(100, &[(Blow::Freeze, 1), (Blow::FreezeAndCut, 1)], |tally| tally.freezes >= 3);
 }
 
 #[test]
@@ -48,17 +48,19 @@ mod sabotage {
     use super::*;
 
     fn assert_caught(sabotage: &'static str, blow: Blow) {
-        let harness = Harness { sabotage: Some(sabotage), ..Harness::new(redoubt(), &[(blow, 1)]) };
+        let sound = Harness::new(redoubt(), &[(blow, 1)]);
+        let broken = Harness { sabotage: Some(sabotage), ..Harness::new(redoubt(), &[(blow, 1)]) };
         let mut server = Server::lease(Flavour::private()[0]);
-        // Any failure would do to stop a release; wrong data shows that it is this safeguard that prevents it.
-        let mut failures = (400..460).filter_map(|seed| harness.round(&mut server, seed).err());
-        let account = failures.find(|account| account.contains("WRONG DATA")).expect("wrong data in some round");
+        let caught = (400..460).find_map(|seed| Some((seed, broken.round(&mut server, seed).err()?)));
+        let (seed, account) = caught.expect("a failure in some round");
         eprintln!("{account}");
+        // Otherwise the failure could have another cause.
+        sound.round(&mut server, seed).unwrap_or_else(|account| panic!("even without sabotage: {account}"));
     }
 
     #[test]
     fn the_harness_catches_an_engine_without_its_fence() {
-        assert_caught("fence", Blow::Freeze);
+        assert_caught("fence", Blow::FreezeAndCut);
     }
 
     #[test]
@@ -77,7 +79,8 @@ fn soak() {
     let blows = [
         (Blow::Kill, 340),
         (Blow::KillWithLateRequest, 50),
-        (Blow::Freeze, 6),
+        (Blow::Freeze, 4),
+        (Blow::FreezeAndCut, 4),
         (Blow::BlackHole, 2),
         (Blow::RestartTarget, 2),
     ];

@@ -191,6 +191,8 @@ impl Round<'_> {
         let trigger =
             if let Moment::Word(nth, word) = moment { Some(self.proxy.on_nth(nth, word, fault)) } else { None };
         let commit = self.proxy.on("COMMIT", Fault::Pass);
+        // The moment may never come, and a run that ends unharmed tests little.
+        let backstop = self.proxy.on_nth(self.rng.usize(8..24), "COMMIT", fault);
         let mut late_until = Some(Duration::from_millis(self.rng.u64(..150)));
         let (requests, started, mut running) = (self.proxy.requests(), Instant::now(), spawn());
         while running.is_running() && started.elapsed() < HANG {
@@ -199,7 +201,7 @@ impl Round<'_> {
                 Moment::Request(count) => self.proxy.requests() >= requests + count,
                 Moment::Word(..) => trigger.as_ref().is_some_and(|trigger| trigger.fired()),
             };
-            if due {
+            if due || backstop.fired() {
                 // What an earlier run left in the network must not block this one for good.
                 if late_until.is_some() && fault != Fault::CutAndHold {
                     self.proxy.release();

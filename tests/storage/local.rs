@@ -17,6 +17,14 @@ fn each_local_scheme_reaches_a_directory_with_an_odd_name() {
 }
 
 #[test]
+fn a_frozen_meta_is_the_original_byte_for_byte() {
+    let (sample, copy) = (Sample::small(), scratch_dir());
+    freeze(&sample.uri(), &file_uri(copy.path())).run().assert_success();
+    let name = file_names(sample.path()).into_iter().find(|name| name.ends_with(".meta")).unwrap();
+    assert_eq!(fs::read(copy.path().join(&name)).unwrap(), fs::read(sample.path().join(&name)).unwrap());
+}
+
+#[test]
 fn a_log_in_a_subdirectory_is_found() {
     let (sample, parent) = (Sample::small(), scratch_dir());
     freeze(&sample.uri(), &file_uri(&parent.path().join("a/b"))).run().assert_success();

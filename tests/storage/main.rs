@@ -10,7 +10,7 @@ use std::fs;
 use std::path::Path;
 
 use redoubt_kit::log::{Generation, Log, Table, ts};
-use redoubt_kit::stores::file_names;
+use redoubt_kit::stores::{escape, file_names};
 use redoubt_kit::{Flavour, Invocation, Output, Product, Server, row, scratch_dir};
 use tempfile::TempDir;
 
@@ -34,7 +34,7 @@ fn freeze(from: &str, to: &str) -> Invocation {
 }
 
 fn file_uri(dir: &Path) -> String {
-    format!("file://{}", dir.display())
+    format!("file://{}", escape(dir.to_str().unwrap()))
 }
 
 /// Even the most talkative log level must not show a secret.
@@ -119,7 +119,7 @@ impl Sample {
         assert!(output.assert_success().stdout.contains(&range), "{output}");
     }
 
-    /// Freezes `storage` into a directory, which must then equal this log byte for byte.
+    /// Freezes `storage` into a directory, which must then hold this log's range and, byte for byte, its rows.
     #[track_caller]
     fn assert_stored_at(&self, storage: &str) {
         let copy = scratch_dir();
@@ -130,7 +130,8 @@ impl Sample {
     #[track_caller]
     fn assert_same_files_in(&self, dir: &Path) {
         assert_eq!(file_names(dir), file_names(self.path()));
-        for name in file_names(dir) {
+        self.assert_meta_in(&meta(&file_uri(dir)).run());
+        for name in self.row_files() {
             assert!(fs::read(dir.join(&name)).unwrap() == fs::read(self.path().join(&name)).unwrap(), "{name} differs");
         }
     }

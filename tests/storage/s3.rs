@@ -1,3 +1,4 @@
+use std::io::{Read, Write};
 use std::net::TcpListener;
 use std::sync::LazyLock;
 
@@ -109,23 +110,43 @@ fn keys_can_come_from_the_environment() {
     sample.assert_meta_in(&run_hiding(redoubt_with(&keys, &["meta", "--storage", &uri]), &KEYS));
 }
 
+/// Answers one AssumeRole call with MinIO's keys, and gives the request. MinIO's own answer lacks the role's ARN,
+/// which the SDK insists on.
+fn grant_role(sts: TcpListener) -> String {
+    let (mut client, _) = sts.accept().unwrap();
+    let (mut request, mut buffer) = (String::new(), [0; 4096]);
+    while !request.contains("ExternalId=hunter2") {
+        let length = client.read(&mut buffer).unwrap();
+        assert!(length > 0, "the request ended early: {request}");
+        request += &String::from_utf8_lossy(&buffer[..length]);
+    }
+    let [key, secret] = KEYS;
+    let body = format!(
+        "<AssumeRoleResponse><AssumeRoleResult><Credentials><AccessKeyId>{key}</AccessKeyId>\
+         <SecretAccessKey>{secret}</SecretAccessKey><SessionToken></SessionToken>\
+         <Expiration>2099-01-01T00:00:00Z</Expiration></Credentials></AssumeRoleResult></AssumeRoleResponse>"
+    );
+    write!(client, "HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len()).unwrap();
+    request
+}
+
 #[test]
 fn a_role_is_assumed_with_the_keys_and_the_metadata_service_is_left_alone() {
     let sample = stored(Sample::small(), "role");
-    let (sts, metadata) = (Proxy::to(MINIO.address()), TcpListener::bind("127.0.0.1:0").unwrap());
-    let [sts_url, metadata_url] =
-        [sts.address().to_owned(), metadata.local_addr().unwrap().to_string()].map(|at| format!("http://{at}"));
+    let [sts, metadata] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+    let [sts_url, metadata_url] = [&sts, &metadata].map(|server| format!("http://{}", server.local_addr().unwrap()));
     let variables = [
         ("AWS_ENDPOINT_URL_STS", sts_url.as_str()),
         ("AWS_EC2_METADATA_SERVICE_ENDPOINT", &metadata_url),
         ("AWS_EC2_METADATA_DISABLED", "false"),
     ];
-    let assumed = sts.on("ExternalId=hunter2", Fault::Stall(Default::default()));
-    for options in ["", "&role-arn=arn:aws:iam::123456789012:role/dr&external-id=hunter2"] {
-        let uri = MINIO.uri("role") + options;
+    let granted = std::thread::spawn(|| grant_role(sts));
+    let role = "&role-arn=arn:aws:iam::123456789012:role/dr&external-id=hunter2";
+    for uri in [MINIO.uri("role"), MINIO.uri("role").replace(Minio::ACCESS_KEY, "only-for-sts") + role] {
         sample.assert_meta_in(&run_hiding(redoubt_with(&variables, &["meta", "--storage", &uri]), &["hunter2"]));
     }
-    assert!(assumed.fired());
+    let request = granted.join().unwrap();
+    assert!(request.contains("Credential=only-for-sts/") && request.contains("role%2Fdr"), "{request}");
     metadata.set_nonblocking(true).unwrap();
     assert!(metadata.accept().is_err());
 }

@@ -17,14 +17,10 @@ mod retry;
 mod server;
 mod settings;
 mod storage;
+mod sync;
 mod target;
 mod telemetry;
 mod uri;
 mod work;
 
 pub use cli::run;
-
-/// A panic fails one job. What it left behind a lock is still good enough to report and to clean up.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

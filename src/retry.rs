@@ -32,7 +32,7 @@ impl Faults {
     }
 
     fn lock(&self) -> std::sync::MutexGuard<'_, BTreeMap<u64, String>> {
-        crate::lock(&self.0.current)
+        crate::sync::lock(&self.0.current)
     }
 }
 

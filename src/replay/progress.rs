@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use super::report::{DdlOutcome, DdlReport, PhaseTime, Report, TableReport};
 pub use super::snapshot::{Phase, RunningDdl, Snapshot, TableProgress, TargetState};
 use crate::change::{Range, Tso};
-use crate::lock;
 use crate::quota::Quota;
 use crate::retry::Faults;
+use crate::sync::lock;
 
 const SHOWN: usize = 100;
 const WARNINGS_KEPT: usize = 1000;

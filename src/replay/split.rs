@@ -13,7 +13,7 @@ use super::sort::{Run, Sorter};
 use crate::change::{Cell, Change, ChangeSink, Image, Layout, TableName};
 use crate::error::{Code, Error, Result};
 use crate::filter::{Filter, IgnoredEvents};
-use crate::lock;
+use crate::sync::lock;
 
 /// A table's first entries keep their images whatever their key, so that a small table can be sampled whole.
 const FIRST_ENTRIES_SAMPLED: u64 = 1024;

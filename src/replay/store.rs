@@ -10,8 +10,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use crate::error::{Code, Error, Result};
-use crate::lock;
 use crate::quota::{Quota, Reservation};
+use crate::sync::lock;
 use crate::work::Workshop;
 
 #[derive(Clone)]

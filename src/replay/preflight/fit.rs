@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex};
 use super::Ready;
 use crate::change::{Cell, Cells, Family, Layout, TableName};
 use crate::error::{Code, Error, Result};
-use crate::lock;
 use crate::replay::job::{Findings, Job};
 use crate::replay::overrides::Guard;
 use crate::replay::unit::Unit;
+use crate::sync::lock;
 use crate::target::column::Misfit;
 use crate::target::zone::Zone;
 

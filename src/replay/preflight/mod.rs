@@ -20,7 +20,7 @@ use crate::change::{Layout, TableName};
 use crate::ddl::Action;
 use crate::error::{Code, Error, Result};
 use crate::ledger::Entry;
-use crate::lock;
+use crate::sync::lock;
 use crate::target::binding::Bound;
 use crate::target::catalog::{self, Catalog};
 use crate::target::zone::Zone;

@@ -12,7 +12,6 @@ use crate::ddl::Action;
 use crate::error::{Code, Error, Result};
 use crate::ledger::fence::{DDL_SLOT, Slot};
 use crate::ledger::once::{self, Ending, Mark};
-use crate::lock;
 use crate::replay::plan::{Plan, Step, Treatment, with_ways_past};
 use crate::replay::preflight::{self, Ready};
 use crate::replay::report::DdlOutcome;
@@ -20,6 +19,7 @@ use crate::replay::script::{self, Script};
 use crate::replay::standing::{self, State};
 use crate::replay::unit::Unit;
 use crate::replay::{renames, verify};
+use crate::sync::lock;
 use crate::target::Session;
 use crate::target::catalog::Catalog;
 

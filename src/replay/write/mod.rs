@@ -27,7 +27,7 @@ use crate::ddl::Flavor;
 use crate::error::Result;
 use crate::ledger::fence::{FIRST_WRITER_SLOT, Run, Slot};
 use crate::ledger::once;
-use crate::lock;
+use crate::sync::lock;
 use crate::target::zone::Zone;
 use crate::target::{Session, Target};
 

@@ -1,0 +1,154 @@
+//! The ledger spares finished work, and is never believed against the rows.
+
+use redoubt_kit::log::{Ddl, Generation, Log, Table, ts};
+use redoubt_kit::{Fault, Output, Proxy, Server, on_each_flavour, row, scratch_dir};
+
+use crate::{Case, END, any_server, redoubt, report, rows, rows_written, seed, t};
+
+fn ledger(server: &Server, arguments: &[&str]) -> Output {
+    redoubt().command(["ledger"]).args(arguments).args(["--sink-uri", &server.uri()]).run()
+}
+
+/// Kills a job after some of its batches.
+fn interrupt(case: &Case, server: &Server) {
+    let proxy = Proxy::to(server.address());
+    let held = proxy.on_nth(3, "UPDATE redoubt.progress", Fault::Hold);
+    let job = case.apply_to(&(server.uri_through(&proxy) + "&max-txn-row=5&worker-count=1")).spawn();
+    held.wait();
+    job.kill();
+}
+
+#[test]
+fn a_log_is_known_by_its_changefeed_and_goes_on_where_it_ended() {
+    let server = any_server();
+    seed(&server, 11);
+    let mut case = Case::updating(10);
+    assert_eq!(rows_written(&report(case.apply(&server))), 10);
+    let copy = scratch_dir();
+    let elsewhere = format!("file://{}/copy", copy.path().display());
+    redoubt().command(["freeze", "--storage", &case.log.uri(), "--to", &elsewhere]).run().assert_success();
+    assert_eq!(rows_written(&report(redoubt().apply(&elsewhere, &server.uri()))), 0);
+
+    case.log.update(END + 1, &t(), &row![11, 0], &row![11, 1]);
+    case.log.finish(ts(5), END + 1);
+    assert_eq!(rows_written(&report(case.apply(&server))), 1);
+    assert_eq!(server.number("SELECT SUM(n) FROM app.t"), 11);
+    redoubt().apply(&elsewhere, &server.uri()).run().assert_refused(&["beyond the end of this log", "stale-ledger"]);
+}
+
+#[test]
+fn a_table_that_was_idle_for_a_while_is_no_gap_and_a_lost_stretch_of_log_is() {
+    let other = Table::new("app", "other", 101, "id INT PRIMARY KEY, n INT");
+    let server = any_server();
+    server.exec(&(t().create_sql() + &other.create_sql()));
+    let dir = scratch_dir();
+    let mut log = Log::create(dir.path(), Generation::V2);
+    for (from, table) in [(0, &t()), (10, &other), (20, &t())] {
+        log.insert(ts(from + 1), table, &row![from as i64, 0]);
+        log.finish(ts(from), ts(from + 10));
+        redoubt().apply(&log.uri(), &server.uri()).run().assert_success();
+    }
+    log.finish(ts(50), ts(60));
+    redoubt().apply(&log.uri(), &server.uri()).run().assert_refused(&["starts only at"]);
+    assert_eq!(rows(&server, "t"), ["0 0", "20 0"]);
+}
+
+#[test]
+fn rows_restored_from_a_backup_under_a_newer_ledger_are_noticed() {
+    let case = Case::updating(20);
+    on_each_flavour(|server| {
+        seed(server, 20);
+        case.apply(server).run().assert_success();
+        server.exec("UPDATE app.t SET n = 0");
+        case.assert_refused(server, &["not as the ledger says", "--override stale-ledger"]);
+        case.apply(server).args(["--override", "stale-ledger"]).run().assert_success();
+        assert_eq!(server.number("SELECT SUM(n) FROM app.t"), 20);
+        // The override does nothing while the ledger is true, so a job that is retried may keep it.
+        assert_eq!(rows_written(&report(case.apply(server).args(["--override", "stale-ledger"]))), 0);
+    });
+}
+
+#[test]
+fn a_definition_restored_from_a_backup_is_noticed_too() {
+    let wider = Table::new("app", "t", 100, "id INT PRIMARY KEY, n INT, m INT");
+    let case = Case::new(|log| {
+        log.insert(ts(1), &t(), &row![1, 0]);
+        log.ddl(ts(2), &Ddl::alter(Ddl::ADD_COLUMN, &wider, "ALTER TABLE t ADD m INT DEFAULT 3"));
+    });
+    let server = any_server();
+    seed(&server, 0);
+    case.apply(&server).run().assert_success();
+    server.exec("DROP DATABASE app");
+    seed(&server, 0);
+    case.assert_refused(&server, &["ADD m", "stale-ledger"]);
+    case.apply(&server).args(["--override", "stale-ledger"]).run().assert_success();
+    assert_eq!(rows(&server, "t"), ["1 0 3"]);
+}
+
+#[test]
+fn a_target_that_was_written_to_since_the_interruption_is_not_resumed() {
+    let (case, server) = (Case::updating(40), any_server());
+    seed(&server, 40);
+    interrupt(&case, &server);
+    assert!(ledger(&server, &["show"]).assert_success().stdout.contains("app.t"));
+    server.exec("UPDATE app.t SET n = 99 WHERE id = 2");
+    case.assert_refused(&server, &["not as the ledger says", "promoted"]);
+    server.exec("UPDATE app.t SET n = 1 WHERE id = 2");
+    assert_eq!(rows_written(&report(case.apply(&server))), 30);
+    assert_eq!(server.number("SELECT SUM(n) FROM app.t"), 40);
+}
+
+#[test]
+fn another_logs_unfinished_work_is_refused_until_the_ledger_is_cleared() {
+    let (case, server) = (Case::updating(40), any_server());
+    seed(&server, 40);
+    interrupt(&case, &server);
+    let other = Case::new(|log| {
+        log.changefeed = "other".into();
+        log.insert(ts(1), &t(), &row![50, 5]);
+    });
+    other.assert_refused(&server, &["default/dr", "unfinished"]);
+    ledger(&server, &["clear"]).assert_success();
+    other.apply(&server).run().assert_success();
+    assert!(rows(&server, "t").contains(&"50 5".to_owned()));
+}
+
+#[test]
+fn a_seal_stops_the_running_job_and_later_ones() {
+    let case = Case::updating(40);
+    on_each_flavour(|server| {
+        seed(server, 40);
+        let proxy = Proxy::to(server.address());
+        let held = proxy.on_nth(3, "UPDATE redoubt.progress", Fault::Hold);
+        let job = case.apply_to(&(server.uri_through(&proxy) + "&max-txn-row=5&worker-count=1")).spawn();
+        held.wait();
+        ledger(server, &["seal", "--reason", "promoted at 03:10"]).assert_success();
+        proxy.release();
+        job.wait().assert_refused(&["sealed"]);
+        assert_eq!(server.number("SELECT SUM(n) FROM app.t"), 10);
+
+        case.assert_refused(server, &["promoted at 03:10", "--override sealed"]);
+        case.apply(server).args(["--override", "sealed"]).run().assert_success();
+        assert_eq!(server.number("SELECT SUM(n) FROM app.t"), 40);
+    });
+}
+
+#[test]
+fn a_ledger_of_a_later_format_is_left_alone() {
+    let (case, server) = (Case::updating(1), any_server());
+    seed(&server, 1);
+    case.apply(&server).run().assert_success();
+    server.exec("UPDATE redoubt.state SET format = 2");
+    case.assert_refused(&server, &["format 2"]);
+}
+
+#[test]
+fn a_rate_limit_cuts_the_work_into_small_batches() {
+    let (case, server) = (Case::updating(40), any_server());
+    seed(&server, 40);
+    let proxy = Proxy::to(server.address());
+    let second_batch = proxy.on_nth(2, "UPDATE redoubt.progress", Fault::Pass);
+    case.apply_to(&server.uri_through(&proxy)).args(["--max-rows-per-second", "80"]).run().assert_success();
+    assert!(second_batch.fired());
+    assert_eq!(server.number("SELECT SUM(n) FROM app.t"), 40);
+}

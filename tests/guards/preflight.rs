@@ -1,0 +1,164 @@
+//! Targets that differ from the source, each with its refusal and its way past, and healthy ones that must pass.
+
+use redoubt_kit::log::{Table, ts};
+use redoubt_kit::{Flavour, Server, on_each_flavour, row};
+
+use crate::{Case, any_server, assert_harmless, report, rows, seed, t};
+
+#[test]
+fn all_problems_are_reported_at_once() {
+    let table = |name, id| Table::new("app", name, id, "id INT PRIMARY KEY, word VARCHAR(20)");
+    let names = ["absent", "short", "narrow", "triggered", "wider", "stricter", "unkeyed", "myisam", "retyped"];
+    let case = Case::new(|log| {
+        names.iter().zip(100..).for_each(|(name, id)| log.insert(ts(1), &table(name, id), &row![1, "a secret word"]))
+    });
+    on_each_flavour(|server| {
+        server.exec(
+            "CREATE DATABASE app; USE app; CREATE TABLE short (id INT PRIMARY KEY);
+             CREATE TABLE narrow (id INT PRIMARY KEY, word VARCHAR(3));
+             CREATE TABLE triggered (id INT PRIMARY KEY, word VARCHAR(20));
+             CREATE TRIGGER shout BEFORE INSERT ON triggered FOR EACH ROW SET NEW.word = UPPER(NEW.word);
+             CREATE TABLE wider (id INT PRIMARY KEY, word VARCHAR(20), local_note INT);
+             CREATE TABLE stricter (id INT PRIMARY KEY, word VARCHAR(20) COLLATE utf8mb4_bin, UNIQUE KEY once (word));
+             CREATE TABLE unkeyed (id INT, word VARCHAR(20));
+             CREATE TABLE myisam (id INT PRIMARY KEY, word VARCHAR(20)) ENGINE=MyISAM;
+             CREATE TABLE retyped (id INT PRIMARY KEY, word DATE)",
+        );
+        assert_harmless(server, || {
+            let output = case.apply(server).run();
+            output.assert_refused(&[
+                "no table app.absent",
+                "app.short has no column word",
+                "app.narrow.word",
+                "shout",
+                "local_note",
+            ]);
+            output.assert_refused(&["unique index once", "app.unkeyed differs", "MyISAM", "app.retyped differs"]);
+            output.assert_refused(&["--override triggers:app.triggered", "--override schema-difference:app.wider"]);
+            assert!(!output.mentions("secret"));
+        });
+    });
+}
+
+#[test]
+fn an_override_holds_for_its_own_table_and_is_recorded() {
+    let other = Table::new("app", "other", 101, "id INT PRIMARY KEY, n INT");
+    let case = Case::new(|log| [&t(), &other].into_iter().for_each(|table| log.insert(ts(1), table, &row![1, 1])));
+    let server = any_server();
+    server.exec(&(t().create_sql() + &other.create_sql()));
+    server.exec("ALTER TABLE app.t ADD extra INT DEFAULT 7; ALTER TABLE app.other ADD extra INT");
+    case.apply(&server).args(["--override", "schema-difference:app.t"]).run().assert_refused(&["app.other"]);
+    let overridden = report(case.apply(&server).args(["--override", "schema-difference"]))["overridden"].to_string();
+    assert!(overridden.contains("app.t") && overridden.contains("app.other"));
+    assert_eq!(rows(&server, "t"), ["1 1 7"]);
+}
+
+#[test]
+fn only_a_collation_that_joins_what_the_source_keeps_apart_is_refused() {
+    let words =
+        |collation: &str| Table::new("app", "words", 100, &format!("word VARCHAR(9) COLLATE {collation} PRIMARY KEY"));
+    let inserting = |collation| Case::new(|log| log.insert(ts(1), &words(collation), &row!["oslo"]));
+    on_each_flavour(|server| {
+        server.exec(&words("utf8mb4_general_ci").create_sql());
+        inserting("utf8mb4_bin").assert_refused(server, &["collation", "app.words"]);
+        server.clear();
+        server.exec(&words("utf8mb4_bin").create_sql());
+        inserting("utf8mb4_general_ci").apply(server).run().assert_success();
+        assert_eq!(rows(server, "words"), ["oslo"]);
+    });
+}
+
+#[test]
+fn the_sample_catches_a_target_that_is_empty_behind_or_written_to() {
+    let case = Case::updating(50);
+    let server = any_server();
+    seed(&server, 50);
+    for (change, words) in
+        [("DELETE FROM app.t WHERE id > 20", "30 are missing"), ("UPDATE app.t SET n = 77", "20 are like no version")]
+    {
+        server.exec(change);
+        case.assert_refused(&server, &[words, "--override target-rows:app.t"]);
+    }
+    case.apply(&server).args(["--override", "target-rows:app.t"]).run().assert_success();
+    assert_eq!(server.number("SELECT SUM(n) FROM app.t"), 50);
+}
+
+#[test]
+fn a_sink_that_stopped_between_the_halves_of_split_updates_is_no_reason_to_refuse() {
+    let case = Case::new(|log| {
+        (1..=8).for_each(|id| log.update(ts(1), &t(), &row![id, 0], &row![id, 1]));
+        log.update(ts(2), &t(), &row![9, 0], &row![9, 1]);
+    });
+    let server = any_server();
+    seed(&server, 9);
+    server.exec("DELETE FROM app.t WHERE id <= 8");
+    case.apply(&server).run().assert_success();
+    assert_eq!(server.number("SELECT SUM(n) FROM app.t"), 9);
+}
+
+#[test]
+fn a_row_that_the_log_does_not_know_is_never_dropped_to_make_room() {
+    let users = Table::new("app", "users", 100, "id INT PRIMARY KEY, mail VARCHAR(20), UNIQUE KEY mail (mail)");
+    let case = Case::new(|log| (1..=5).for_each(|id| log.insert(ts(1), &users, &row![id, format!("secret{id}")])));
+    on_each_flavour(|server| {
+        server.exec(&(users.create_sql() + "INSERT INTO app.users VALUES (99, 'secret3')"));
+        for options in ["", "&max-txn-row=2", "&load-data=false"] {
+            let output = case.apply_to(&(server.uri() + options)).run();
+            assert!(!output.assert_refused(&["app.users", "duplicate", "mail"]).mentions("secret"));
+            assert!(rows(server, "users").contains(&"99 secret3".to_owned()));
+        }
+    });
+}
+
+#[test]
+fn a_dry_run_checks_everything_and_writes_nothing() {
+    let server = any_server();
+    seed(&server, 3);
+    assert_harmless(&server, || {
+        Case::updating(3).apply(&server).arg("--dry-run").run().assert_success();
+    });
+    Case::updating(30).apply(&server).arg("--dry-run").run().assert_refused(&["missing on the target"]);
+}
+
+#[test]
+fn a_user_who_may_not_write_is_told_the_grant() {
+    for flavour in Flavour::private() {
+        let server = Server::lease(flavour);
+        seed(&server, 3);
+        server.exec("CREATE USER clerk IDENTIFIED BY 'pw'; GRANT SELECT, INSERT ON app.* TO clerk");
+        let (case, uri) = (Case::updating(3), format!("mysql://clerk:pw@{}/", server.address()));
+        case.apply_to(&uri).run().assert_refused(&["ON redoubt.* TO 'clerk'", "--no-ledger"]);
+        case.apply_to(&uri).arg("--no-ledger").run().assert_refused(&["app.t", "DELETE"]);
+        server.exec("GRANT DELETE ON app.* TO clerk; SET GLOBAL read_only = ON");
+        case.apply_to(&uri).arg("--no-ledger").run().assert_refused(&["read"]);
+        server.exec("SET GLOBAL read_only = OFF");
+        case.apply_to(&uri).arg("--no-ledger").run().assert_success();
+        assert_eq!(server.number("SELECT SUM(n) FROM app.t"), 3);
+        assert!(server.lines("SHOW DATABASES LIKE 'redoubt'").is_empty());
+
+        // The GRANT that the message names is enough, and a password may be given in base64.
+        server.exec("GRANT CREATE, SELECT, INSERT, UPDATE, DELETE ON redoubt.* TO clerk");
+        case.apply_to(&uri.replace(":pw@", ":cHc=@")).run().assert_success();
+    }
+}
+
+#[test]
+fn tables_that_ticdc_would_not_log_are_listed() {
+    let server = any_server();
+    seed(&server, 1);
+    server
+        .exec("CREATE TABLE app.heap (n INT, UNIQUE KEY (n)); CREATE TABLE app.named (n INT NOT NULL, UNIQUE KEY (n))");
+    let warnings = report(Case::updating(1).apply(&server))["warnings"].to_string();
+    assert!(warnings.contains("app.heap") && !warnings.contains("app.named"), "{warnings}");
+}
+
+#[test]
+fn a_target_that_cannot_be_reached_or_entered_is_named_without_its_password() {
+    let (case, server) = (Case::updating(1), any_server());
+    let nowhere = format!("127.0.0.1:{}", redoubt_kit::free_port());
+    for (address, word) in [(nowhere.as_str(), "refused"), (server.address(), "denied")] {
+        let output =
+            case.apply_to(&format!("mysql://root:hush-hush@{address}/")).args(["--retry-deadline", "200ms"]).run();
+        assert!(!output.assert_refused(&[address, word]).mentions("hush"));
+    }
+}

@@ -1,0 +1,64 @@
+//! A TIMESTAMP keeps its instant, and the zone is stated or confirmed, never assumed.
+
+use redoubt_kit::log::{Table, ts};
+use redoubt_kit::{Server, on_each_flavour, row};
+
+use crate::{Case, any_server, assert_harmless, report};
+
+fn visits() -> Table {
+    Table::new("app", "visits", 100, "id INT PRIMARY KEY, at TIMESTAMP(3) NULL, n INT")
+}
+
+fn in_utc(server: &Server) -> Vec<String> {
+    server.lines("SELECT CAST(at AS CHAR) FROM app.visits ORDER BY id")
+}
+
+#[test]
+fn without_a_zone_timestamps_need_a_row_that_confirms_one() {
+    let (server, at) = (any_server(), "2026-06-01 12:00:00.000");
+    let unstated = server.uri_with("");
+    server.exec(&visits().create_sql());
+    let inserting = Case::new(|log| log.insert(ts(1), &visits(), &row![2, at, 0]));
+    assert_harmless(&server, || {
+        inserting.apply_to(&unstated).run().assert_refused(&["time-zone", "app.visits"]);
+    });
+    Case::new(|log| log.insert(ts(1), &visits(), &row![2, None::<i64>, 0]))
+        .apply_to(&unstated)
+        .arg("--dry-run")
+        .run()
+        .assert_success();
+
+    server.exec(&format!("INSERT INTO app.visits VALUES (1, '{at}', 0)"));
+    Case::new(|log| log.update(ts(1), &visits(), &row![1, at, 0], &row![1, at, 1]))
+        .apply_to(&unstated)
+        .run()
+        .assert_success();
+    assert_eq!(in_utc(&server), [at]);
+}
+
+#[test]
+fn a_zone_that_the_rows_contradict_is_refused_with_the_offset_that_fits() {
+    let local = "2026-06-01 12:00:00.000";
+    let case = Case::new(|log| log.update(ts(1), &visits(), &row![1, local, 0], &row![1, local, 1]));
+    on_each_flavour(|server| {
+        server.exec(&(visits().create_sql() + "INSERT INTO app.visits VALUES (1, '2026-06-01 06:30:00', 0)"));
+        for options in ["", "time-zone=Asia/Tokyo"] {
+            case.apply_to(&server.uri_with(options)).run().assert_refused(&["time-zone", "+05:30"]);
+        }
+        case.apply_to(&server.uri_with("time-zone=Asia/Kolkata")).env("TZ", "America/Lima").run().assert_success();
+        assert_eq!(in_utc(server), ["2026-06-01 06:30:00.000"]);
+    });
+}
+
+#[test]
+fn a_named_zone_follows_daylight_saving_and_its_repeated_hour_is_reported() {
+    let times = ["2026-01-15 12:00:00.250", "2026-07-15 12:00:00.000", "2026-10-25 02:30:00.000"];
+    let case =
+        Case::new(|log| times.into_iter().zip(1..).for_each(|(at, id)| log.insert(ts(1), &visits(), &row![id, at, 0])));
+    on_each_flavour(|server| {
+        server.exec(&visits().create_sql());
+        let warnings = report(case.apply_to(&server.uri_with("time-zone=Europe/Oslo")))["warnings"].to_string();
+        assert!(warnings.contains("repeated hour") && warnings.contains("app.visits.at"), "{warnings}");
+        assert_eq!(in_utc(server), ["2026-01-15 11:00:00.250", "2026-07-15 10:00:00.000", "2026-10-25 00:30:00.000"]);
+    });
+}

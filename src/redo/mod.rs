@@ -7,6 +7,8 @@ mod names;
 mod pack;
 mod record;
 mod scan;
+#[cfg(test)]
+mod tests;
 
 pub use directory::{Log, Meta};
 pub use record::Writer;

@@ -55,8 +55,8 @@ pub struct Cleared {
 }
 
 /// Runs `check` on every item, over a few sessions. The first is the caller's own.
-pub async fn across_sessions<'s, I: Send, T: Send, F: Future<Output = Result<(Session, T)>> + Send>(
-    session: &'s mut Session,
+pub async fn across_sessions<I: Send, T: Send, F: Future<Output = Result<(Session, T)>> + Send>(
+    session: &mut Session,
     items: impl ExactSizeIterator<Item = I> + Send,
     check: impl Fn(Session, I) -> F + Sync,
 ) -> Result<Vec<T>> {

@@ -74,11 +74,11 @@ fn likeness(bound: &Bound, image: Outcome<'_>, row: &Row, zone: &Zone) -> Likene
 }
 
 pub async fn sample(ready: &[Arc<Ready>], zone: &Zone, session: &mut Session) -> Result<Sampled> {
-    let check = |mut session: Session, ready: Arc<Ready>| async move {
-        let tally = sample_table(&ready, zone, &mut session).await?;
+    let check = |mut session: Session, at: usize| async move {
+        let tally = sample_table(&ready[at], zone, &mut session).await?;
         Ok((session, tally))
     };
-    let mut tallies = across_sessions(session, ready.to_vec().into_iter(), check).await?;
+    let mut tallies = across_sessions(session, 0..ready.len(), check).await?;
     tallies.sort_by(|a, b| a.name.cmp(&b.name));
     Ok(Sampled(tallies))
 }

@@ -146,6 +146,7 @@ fn target_table() -> Table {
         collation: String::new(),
         nullable: false,
         generated: false,
+        auto_increment: false,
     };
     let columns = [("id", &integer), ("k", &integer), ("c", &text), ("pad", &text)].map(column).into();
     Table { name: TableName::new("bench", "t"), columns, ..Table::default() }

@@ -91,8 +91,7 @@ impl Listing {
 
     /// `None` if a listed meta has been replaced since, and none could be read.
     async fn meta(&self, storage: &Storage) -> Result<Option<Meta>> {
-        let range = Range { checkpoint: Tso(0), resolved: Tso(0) };
-        let mut meta = Meta { changefeed: self.changefeed.clone(), range, version: 0, files: Vec::new() };
+        let mut meta = Meta::empty(self.changefeed.clone());
         let mut vanished = false;
         for (object, _) in self.files.iter().filter(|(_, kind)| *kind == Kind::Meta) {
             match storage.read(&object.name, MAX_META_BYTES).await? {
@@ -139,6 +138,10 @@ fn damaged_meta(cause: String) -> Error {
 }
 
 impl Meta {
+    fn empty(changefeed: String) -> Self {
+        Self { changefeed, range: Range { checkpoint: Tso(0), resolved: Tso(0) }, version: 0, files: Vec::new() }
+    }
+
     pub async fn read(storage: &Storage, changefeed: Option<&str>) -> Result<Self> {
         for _ in 0..META_TRIES {
             if let Some(meta) = Listing::new(storage, changefeed).await?.meta(storage).await? {
@@ -164,8 +167,15 @@ impl Meta {
         Ok(())
     }
 
-    /// One meta file that states this range: its name and its bytes.
+    /// The name and bytes of one meta file that states this range. It is made up only if no single one did.
     pub fn file(&self) -> (String, Bytes) {
+        let states_it_all = |(_, bytes): &&(String, Bytes)| {
+            let mut alone = Self::empty(String::new());
+            alone.add(bytes).is_ok() && (alone.range, alone.version) == (self.range, self.version)
+        };
+        if let Some(file) = self.files.iter().find(states_it_all) {
+            return file.clone();
+        }
         let mut bytes = vec![0x83];
         let Range { checkpoint, resolved } = self.range;
         for (key, value) in

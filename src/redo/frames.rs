@@ -6,13 +6,12 @@
 
 use std::io::{self, Read};
 
-use lz4_flex::frame::FrameDecoder;
+use super::lz4;
 
 /// No writer makes a longer record.
 pub const MAX_RECORD_BYTES: usize = 64 << 20;
 /// Small enough to stay in the processor's cache between being read and being decoded.
 pub const BUFFER_BYTES: usize = 256 << 10;
-const LZ4_MAGIC: [u8; 4] = [0x04, 0x22, 0x4d, 0x18];
 const WORD: usize = 8;
 
 #[derive(Debug)]
@@ -24,53 +23,16 @@ pub enum Break {
     Source(io::Error),
 }
 
-/// Tells the source's own failures and its end from the decompressor's complaints.
-struct Watched<R> {
-    source: io::Chain<io::Cursor<Vec<u8>>, R>,
-    failure: Option<io::Error>,
-    ended: bool,
-}
-
-impl<R: Read> Read for Watched<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let read = self.source.read(buffer).map_err(|error| {
-            self.failure = Some(error);
-            io::Error::other("the source failed")
-        })?;
-        self.ended |= read == 0 && !buffer.is_empty();
-        Ok(read)
-    }
-}
-
-enum Input<R: Read> {
-    Plain(Watched<R>),
-    Lz4(Box<FrameDecoder<Watched<R>>>),
-}
-
-impl<R: Read> Input<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> Result<usize, Break> {
-        let decoder = match self {
-            Self::Plain(input) => return input.source.read(buffer).map_err(Break::Source),
-            Self::Lz4(decoder) => decoder,
-        };
-        let read = decoder.read(buffer);
-        let input = decoder.get_mut();
-        match (read, input.failure.take()) {
-            (_, Some(failure)) => Err(Break::Source(failure)),
-            (Ok(read @ 1..), _) => Ok(read),
-            // The decompressor needs nothing after the end mark, so it met the end of the file too early.
-            _ if input.ended => Err(Break::Cut),
-            (Err(error), _) => Err(Break::Damaged(format!("its LZ4 data is damaged ({error})"))),
-            (Ok(_), _) => match input.source.read(&mut [0]).map_err(Break::Source)? {
-                0 => Ok(0),
-                _ => Err(Break::Damaged("bytes follow its LZ4 frame".to_owned())),
-            },
-        }
-    }
+/// Kept by the caller, so that many small files share them.
+#[derive(Default)]
+pub struct Buffers {
+    records: Vec<u8>,
+    lz4: lz4::Buffers,
 }
 
 pub struct Frames<'a, R: Read> {
-    input: Input<R>,
+    source: R,
+    compressed: Option<lz4::Frame<'a>>,
     buffer: &'a mut Vec<u8>,
     unread: std::ops::Range<usize>,
     ended: bool,
@@ -81,15 +43,14 @@ pub struct Frames<'a, R: Read> {
 }
 
 impl<'a, R: Read> Frames<'a, R> {
-    /// `buffer` is kept by the caller so that many small files share it.
-    pub fn new(mut source: R, buffer: &'a mut Vec<u8>) -> Result<Self, Break> {
-        let mut head = Vec::with_capacity(LZ4_MAGIC.len());
-        source.by_ref().take(LZ4_MAGIC.len() as u64).read_to_end(&mut head).map_err(Break::Source)?;
-        let compressed = head == LZ4_MAGIC;
-        let source = Watched { source: io::Cursor::new(head).chain(source), failure: None, ended: false };
-        let input = if compressed { Input::Lz4(Box::new(FrameDecoder::new(source))) } else { Input::Plain(source) };
+    pub fn new(mut source: R, buffers: &'a mut Buffers) -> Result<Self, Break> {
+        let mut head = Vec::with_capacity(lz4::MAGIC.len());
+        source.by_ref().take(lz4::MAGIC.len() as u64).read_to_end(&mut head).map_err(Break::Source)?;
+        let compressed = (head == lz4::MAGIC).then(|| lz4::Frame::open(&mut source, &mut buffers.lz4)).transpose()?;
+        let (buffer, unread) = (&mut buffers.records, 0..if compressed.is_some() { 0 } else { head.len() });
         buffer.resize(BUFFER_BYTES, 0);
-        Ok(Self { input, buffer, unread: 0..0, ended: false, offset: 0, frame_bytes: 0, payload_bytes: 0 })
+        buffer[..head.len()].copy_from_slice(&head);
+        Ok(Self { source, compressed, buffer, unread, ended: false, offset: 0, frame_bytes: 0, payload_bytes: 0 })
     }
 
     pub fn offset(&self) -> u64 {
@@ -159,7 +120,11 @@ impl<'a, R: Read> Frames<'a, R> {
                 self.buffer.resize(bytes, 0);
             }
             while self.unread.len() < bytes && !self.ended {
-                let read = self.input.read(&mut self.buffer[self.unread.end..])?;
+                let free = &mut self.buffer[self.unread.end..];
+                let read = match &mut self.compressed {
+                    Some(frame) => frame.read(&mut self.source, free)?,
+                    None => self.source.read(free).map_err(Break::Source)?,
+                };
                 self.unread.end += read;
                 self.ended = read == 0;
             }

@@ -3,6 +3,7 @@
 pub mod decoder;
 mod directory;
 mod frames;
+mod lz4;
 mod names;
 mod pack;
 mod record;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::decoder::{Decoder, Failure};
 use super::directory::{Log, LogFile};
-use super::frames::{BUFFER_BYTES, Break, Frames};
+use super::frames::{BUFFER_BYTES, Break, Buffers, Frames};
 use super::record::Writer;
 use crate::change::{Change, ChangeSink, Ddl, Layout, TableName};
 use crate::error::{Code, Error, Result};
@@ -70,9 +70,9 @@ impl Log {
         let work = shop.in_parallel(vec![(); threads], move |(), shop| {
             let decoder = Decoder::new(begin()?);
             let mut reader = FileReader { log: &log, of_ddls, shop, observer: &observer, decoder, ddls: Vec::new() };
-            let mut buffer = Vec::new();
+            let mut buffers = Buffers::default();
             while let Some((index, download)) = downloads.next() {
-                reader.read(index, download, &mut buffer)?;
+                reader.read(index, download, &mut buffers)?;
             }
             shop.check()?;
             Ok((end(reader.decoder.sink)?, reader.decoder.writers, reader.ddls))
@@ -127,10 +127,13 @@ struct FileReader<'a, S: ChangeSink, O> {
 }
 
 impl<S: ChangeSink, O: Observer> FileReader<'_, S, O> {
-    fn read(&mut self, index: usize, download: Download, buffer: &mut Vec<u8>) -> Result<()> {
+    fn read(&mut self, index: usize, download: Download, buffers: &mut Buffers) -> Result<()> {
         let file = &self.log.files_of(self.of_ddls)[index];
         let source = Source { download, shop: self.shop, observer: self.observer };
-        let mut frames = Frames::new(source, buffer).map_err(|broken| failure(file, 0, broken))?;
+        let mut frames = match Frames::new(source, buffers) {
+            Err(Break::Cut) if file.open => return Ok(()),
+            frames => frames.map_err(|broken| failure(file, 0, broken))?,
+        };
         match self.records(file, index as u32, &mut frames) {
             Ok(newest) if !file.open && newest < file.ts => {
                 let (name, ts) = (&file.object.name, file.ts);

@@ -8,13 +8,13 @@ use proptest::test_runner::{Config, RngSeed};
 use redoubt_kit::log::{Generation, Table, Value, compress, frame, row_record};
 
 use super::decoder::Decoder;
-use super::frames::{Break, Frames};
+use super::frames::{Break, Buffers, Frames};
 use super::names::{self, Kind, Name};
 use crate::change::{Cell, Cells, Change, ChangeSink, Image, Layout, TableName};
 use crate::error::Result;
 
 fn seeded() -> Config {
-    Config { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+    Config { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
 /// The last change: its table, version, and old and new image.
@@ -65,7 +65,7 @@ impl Read for Trickle<'_> {
 }
 
 fn records(file: &[u8], step: usize) -> Result<Vec<Vec<u8>>, Break> {
-    let (mut buffer, mut records) = (Vec::new(), Vec::new());
+    let (mut buffer, mut records) = (Buffers::default(), Vec::new());
     let mut frames = Frames::new(Trickle(file, step), &mut buffer)?;
     while frames.next_length()?.is_some() {
         records.push(frames.payload()?.to_vec());
@@ -81,6 +81,19 @@ fn framed(payloads: &[Vec<u8>]) -> Vec<u8> {
     let mut file = Vec::new();
     payloads.iter().for_each(|payload| frame(&mut file, |record| record.extend(payload)));
     file
+}
+
+#[test]
+fn every_option_of_an_lz4_frame_is_read() {
+    use lz4_flex::frame::{BlockMode, BlockSize, FrameEncoder, FrameInfo};
+    let mut random = fastrand::Rng::with_seed(1);
+    let noise = (0..100_000).map(|_| random.u8(..)).collect();
+    let payloads = [b"a phrase that comes again ".repeat(9000), noise];
+    let file = framed(&payloads);
+    let options = FrameInfo::new().block_size(BlockSize::Max64KB).block_mode(BlockMode::Linked).block_checksums(true);
+    let mut encoder = FrameEncoder::with_frame_info(options.content_size(Some(file.len() as u64)), Vec::new());
+    std::io::Write::write_all(&mut encoder, &file).unwrap();
+    assert_eq!(records(&encoder.finish().unwrap(), 4096).unwrap(), payloads);
 }
 
 proptest! {

@@ -1,4 +1,5 @@
 //! The commands and their flags. Each help text ends with examples.
+#![allow(clippy::large_enum_variant, reason = "one value exists, for the life of the process")]
 
 use std::path::PathBuf;
 
@@ -59,7 +60,7 @@ pub enum Command {
         "redoubt verify --storage s3://dr/redo --sink-uri mysql://root@db:3306/",
         "redoubt verify --storage s3://dr/redo --sink-uri mysql://db:3306/ --filter 'shop.*' --show-rows",
     ))]
-    Verify(Box<Apply>),
+    Verify(Apply),
     /// Copy one meta and the files that it needs out of a live changefeed's storage
     #[command(after_help = examples!("redoubt freeze --storage s3://dr/redo --to file:///var/drill"))]
     Freeze {
@@ -104,7 +105,7 @@ pub enum Redo {
         "redoubt apply --storage s3://dr/redo --sink-uri 'mysql://root@db:3306/?time-zone=UTC' --verify",
         "redoubt apply --storage s3://dr/redo --sink-uri mysql://db:3306/ --until 2026-12-20T14:30:00Z",
     ))]
-    Apply(Box<Apply>),
+    Apply(Apply),
     /// Print the range that a log can replay
     #[command(after_help = examples!(
         "redoubt meta --storage file:///var/redo",
@@ -199,7 +200,7 @@ pub enum Jobs {
         "redoubt jobs start --storage prod-redo --target dr --dry-run --wait",
         "redoubt jobs start --job-id night-1 --storage s3://dr/redo --sink-uri mysql://db:3306/",
     ))]
-    Start(Box<Start>),
+    Start(Start),
     /// Print a job's state, and its report once it has ended
     #[command(after_help = examples!("redoubt jobs status night-1 --follow"))]
     Status {

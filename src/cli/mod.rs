@@ -98,10 +98,10 @@ fn execute(command: Command, json: bool, log_level: Option<LogLevel>) -> Outcome
 async fn dispatch(command: Command, json: bool) -> Outcome {
     match command {
         Command::Direct(Redo::Apply(flags)) | Command::Redo(Redo::Apply(flags)) => {
-            local::apply(*flags, false, json).await
+            local::apply(flags, false, json).await
         }
         Command::Direct(Redo::Meta { log, .. }) | Command::Redo(Redo::Meta { log, .. }) => local::meta(log, json).await,
-        Command::Verify(flags) => local::apply(*flags, true, json).await,
+        Command::Verify(flags) => local::apply(flags, true, json).await,
         Command::Inspect { log, resources } => local::inspect(log, &resources, json).await,
         Command::Freeze { log, to, resources } => local::freeze(log, to, &resources, json).await,
         Command::Ledger(command) => local::ledger(command, json).await,

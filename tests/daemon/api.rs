@@ -112,7 +112,10 @@ fn wrong_requests_name_the_field_repeat_no_password_and_leave_no_job() {
     daemon.refused("ListJobs", json!({ "page_token": "x" }), "InvalidArgument", "page_token");
     daemon.refused("ListJobs", json!({ "states": [99] }), "InvalidArgument", "states");
     daemon.refused("ReadMeta", json!({ "storage": format!("file://{}", text(daemon.dir.path())) }), "NotFound", "meta");
-    assert!(daemon.grpc_web("StartApply", &field(14, &"#".repeat(2 << 20)), &[]).contains("grpc-status: 11"));
+    let large = daemon.dir.path().join("large.toml");
+    std::fs::write(&large, "#".repeat(2 << 20)).unwrap();
+    let start = daemon.jobs(&["start", "--storage", "s", "--target", "t", "--config", text(&large)]);
+    start.run().assert_refused(&["OUT_OF_RANGE", "1048576 bytes"]);
     assert!(daemon.grpc_web("StartApply", b"\xff\xff\xff", &[]).contains("grpc-status: 13"));
     assert!(daemon.curl("/nothing/here", &[]).starts_with("HTTP/1.1 404"));
     assert_eq!(daemon.call("ListJobs", json!({}))["jobs"], json!([]));

@@ -84,15 +84,15 @@ fn errors_that_pass_are_retried_and_others_stop_the_job() {
     for codes in [[9007, 8027], [8028, 9001], [9002, 9003], [9004, 9005]] {
         let (tidb, server) = imitation();
         tidb.fail("INTO `app`.`t`", codes[0]);
-        tidb.fail("ADD INDEX", codes[1]);
+        tidb.fail("/* redoubt:", codes[1]);
         tidb.fail("COMMIT", codes[0]);
         indexing().apply_to(tidb.uri()).run().assert_success();
         assert_eq!(tidb.errors_left(), 0);
         assert_indexed_once(&server);
     }
     let (tidb, server) = imitation();
-    tidb.fail("INTO `app`.`t`", 8025);
-    indexing().apply_to(tidb.uri()).run().assert_refused(&["8025", "app.t"]);
+    tidb.fail("INTO `app`.`t`", 8141);
+    indexing().apply_to(tidb.uri()).run().assert_refused(&["8141", "app.t"]);
     assert_eq!(rows(&server, "app.t"), [""; 0]);
 }
 

@@ -7,10 +7,12 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Arc, Mutex};
 
+use mysql_async::prelude::Queryable;
+use mysql_async::{Conn, Opts, OptsBuilder};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::watch;
 use tokio::task::{JoinHandle, JoinSet};
 
 use crate::process::wait_until;
@@ -21,6 +23,8 @@ use crate::server::Server;
 const VERSION: &str = "'8.0.11-TiDB-v8.5.7'";
 const COM_QUERY: u8 = 3;
 const ERROR_PACKET: u8 = 0xff;
+const UNKNOWN_ERROR: u16 = 1105;
+const JOB_CANCELLED: u16 = 8214;
 const LONGEST_PACKET: usize = 0xff_ffff;
 
 /// The variables that MySQL lacks. Each starts at a value that a recovery must not leave as it is.
@@ -69,12 +73,14 @@ pub struct TiDb {
 }
 
 impl TiDb {
+    /// `mysql` is a private server.
     pub fn in_front_of(mysql: &Server) -> Self {
         let listener = block_on(TcpListener::bind("127.0.0.1:0")).expect("a loopback port");
         let network = Proxy::to(&listener.local_addr().expect("a bound address").to_string());
         let globals = VARIABLES.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
         let cluster = Arc::new(watch::Sender::new(Cluster { globals, ..Cluster::default() }));
-        let task = RUNTIME.spawn(accept(listener, mysql.address().to_owned(), cluster.clone()));
+        let login = OptsBuilder::default().ip_or_hostname("127.0.0.1").tcp_port(mysql.port()).user(Some("root"));
+        let task = RUNTIME.spawn(accept(listener, login.prefer_socket(false).into(), cluster.clone()));
         Self { uri: mysql.uri_through(&network), network, cluster, task }
     }
 
@@ -137,7 +143,7 @@ impl Drop for TiDb {
     }
 }
 
-async fn accept(listener: TcpListener, mysql: String, cluster: Shared) {
+async fn accept(listener: TcpListener, mysql: Opts, cluster: Shared) {
     let mut connections = JoinSet::new();
     while let Ok((client, _)) = listener.accept().await {
         while connections.try_join_next().is_some() {}
@@ -145,45 +151,51 @@ async fn accept(listener: TcpListener, mysql: String, cluster: Shared) {
     }
 }
 
-/// What to do with the start of MySQL's next reply.
-enum Intercept {
-    /// The reply is one OK packet; send this error in its place.
-    Error(u16),
-    /// Say whether it is a success.
-    Report(oneshot::Sender<bool>),
-}
+/// If set, MySQL's next reply is one OK packet, and this error goes to the client in its place.
+type NextError = Mutex<Option<u16>>;
 
-async fn serve(client: TcpStream, mysql: String, cluster: Shared) -> io::Result<()> {
-    let mysql = TcpStream::connect(mysql).await?;
-    client.set_nodelay(true).and(mysql.set_nodelay(true))?;
-    let ((from_client, to_client), (from_mysql, to_mysql)) = (client.into_split(), mysql.into_split());
-    let intercept = Mutex::new(None);
-    let variables = cluster.borrow().globals.clone();
-    let session = Session { cluster, to_mysql, intercept: &intercept, variables, transaction_bytes: 0 };
+async fn serve(client: TcpStream, mysql: Opts, cluster: Shared) -> io::Result<()> {
+    let server = TcpStream::connect((mysql.ip_or_hostname(), mysql.tcp_port())).await?;
+    client.set_nodelay(true).and(server.set_nodelay(true))?;
+    let ((from_client, to_client), (from_mysql, to_mysql)) = (client.into_split(), server.into_split());
+    let (next_error, variables) = (&NextError::default(), cluster.borrow().globals.clone());
+    let session = Session { cluster, mysql, to_mysql, next_error, variables, using: None, transaction_bytes: 0 };
     tokio::select! {
         end = session.requests(from_client) => end,
-        end = replies(from_mysql, to_client, &intercept) => end,
+        end = replies(from_mysql, to_client, next_error) => end,
     }
 }
 
-async fn replies(
-    mut mysql: OwnedReadHalf,
-    mut client: OwnedWriteHalf,
-    intercept: &Mutex<Option<Intercept>>,
-) -> io::Result<()> {
+async fn replies(mut mysql: OwnedReadHalf, mut client: OwnedWriteHalf, next_error: &NextError) -> io::Result<()> {
     loop {
         let (sequence, mut payload) = read_packet(&mut mysql).await?;
-        let intercept = intercept.lock().expect("no holder panics").take();
-        match intercept {
-            Some(Intercept::Error(code)) => {
-                payload = [&[ERROR_PACKET], &code.to_le_bytes()[..], b"#HY000", b"an error from TiDB"].concat();
-            }
-            Some(Intercept::Report(report)) => _ = report.send(payload.first() != Some(&ERROR_PACKET)),
-            None => {}
+        if let Some(code) = next_error.lock().expect("no holder panics").take() {
+            payload = [&[ERROR_PACKET], &code.to_le_bytes()[..], b"#HY000", b"an error from TiDB"].concat();
         }
-        // A client that has gone does not end the session before its DDL job has been recorded.
-        let _ = write_packet(&mut client, sequence, &payload).await;
+        write_packet(&mut client, sequence, &payload).await?;
     }
+}
+
+/// Runs on a connection of its own, since in TiDB a job belongs to the cluster and not to the session that began it.
+async fn job(cluster: Shared, mysql: Opts, using: Option<String>, query: String) -> Result<(), u16> {
+    let mut at = 0;
+    cluster.send_modify(|cluster| {
+        at = cluster.jobs.len();
+        cluster.jobs.push(Job { query: query.clone(), state: "running" });
+    });
+    let _ = cluster.subscribe().wait_for(|cluster| !cluster.holding_jobs).await;
+    let cancelled = cluster.borrow().jobs[at].state != "running";
+    let run = async {
+        let mut connection = Conn::new(mysql).await?;
+        for sql in using.into_iter().chain([query]) {
+            connection.query_drop(sql).await?;
+        }
+        connection.disconnect().await
+    };
+    let code = |error| if let mysql_async::Error::Server(error) = error { error.code } else { UNKNOWN_ERROR };
+    let outcome = if cancelled { Err(JOB_CANCELLED) } else { run.await.map_err(code) };
+    cluster.send_modify(|cluster| cluster.jobs[at].state = outcome.map_or("rollback done", |()| "synced"));
+    outcome
 }
 
 async fn read_packet(from: &mut OwnedReadHalf) -> io::Result<(u8, Vec<u8>)> {
@@ -203,14 +215,20 @@ enum Answer {
     Forward,
     Run(String),
     Fail(u16),
-    Job,
+    /// The query holds a DDL up to this byte.
+    Job {
+        end: usize,
+    },
 }
 
 struct Session<'a> {
     cluster: Shared,
+    mysql: Opts,
     to_mysql: OwnedWriteHalf,
-    intercept: &'a Mutex<Option<Intercept>>,
+    next_error: &'a NextError,
     variables: Variables,
+    /// The last USE.
+    using: Option<String>,
     transaction_bytes: usize,
 }
 
@@ -232,33 +250,23 @@ impl Session<'_> {
                 Answer::Run(sql) => self.send(command, sql.as_bytes(), None).await?,
                 Answer::Fail(code) => {
                     let effect: &[u8] = if text.to_uppercase().contains("COMMIT") { b"ROLLBACK" } else { b"DO 0" };
-                    self.send(command, effect, Some(Intercept::Error(code))).await?;
+                    self.send(command, effect, Some(code)).await?;
                 }
-                Answer::Job => self.job(command, sql).await?,
+                Answer::Job { end } => {
+                    let (ddl, rest) = text.split_at(end);
+                    let job = job(self.cluster.clone(), self.mysql.clone(), self.using.clone(), ddl.to_owned());
+                    match tokio::spawn(job).await? {
+                        Ok(()) => self.send(command, format!("DO 0{rest}").as_bytes(), None).await?,
+                        Err(code) => self.send(command, b"DO 0", Some(code)).await?,
+                    }
+                }
             }
         }
     }
 
-    async fn send(&mut self, command: &[u8], sql: &[u8], intercept: Option<Intercept>) -> io::Result<()> {
-        *self.intercept.lock().expect("no holder panics") = intercept;
+    async fn send(&mut self, command: &[u8], sql: &[u8], error: Option<u16>) -> io::Result<()> {
+        *self.next_error.lock().expect("no holder panics") = error;
         write_packet(&mut self.to_mysql, 0, &[command, sql].concat()).await
-    }
-
-    async fn job(&mut self, command: &[u8], sql: &[u8]) -> io::Result<()> {
-        let mut at = 0;
-        self.cluster.send_modify(|cluster| {
-            at = cluster.jobs.len();
-            cluster.jobs.push(Job { query: String::from_utf8_lossy(sql).into_owned(), state: "running" });
-        });
-        let _ = self.cluster.subscribe().wait_for(|cluster| !cluster.holding_jobs).await;
-        let cancelled = self.cluster.borrow().jobs[at].state != "running";
-        let (report, succeeded) = oneshot::channel();
-        if !cancelled {
-            self.send(command, sql, Some(Intercept::Report(report))).await?;
-        }
-        let state = if !cancelled && succeeded.await == Ok(true) { "synced" } else { "rollback done" };
-        self.cluster.send_modify(|cluster| cluster.jobs[at].state = state);
-        if cancelled { self.send(command, b"DO 0", Some(Intercept::Error(8214))).await } else { Ok(()) }
     }
 
     fn answer(&mut self, cluster: &mut Cluster, sql: &str) -> Answer {
@@ -271,22 +279,19 @@ impl Session<'_> {
             let result = job.filter(|job| job.state == "running").map(|job| job.state = "rollingback");
             return Answer::Run(format!("SELECT {id} JOB_ID, '{}' RESULT", result.map_or("error", |()| "successful")));
         }
-        if let Some(condition) =
-            upper.strip_prefix("SHOW SESSION VARIABLES ").map(|rest| &sql[sql.len() - rest.len()..])
-        {
-            let own: String =
-                self.variables.iter().map(|(name, value)| format!(" UNION SELECT '{name}', '{value}'")).collect();
-            let real =
-                "SELECT variable_name Variable_name, variable_value Value FROM performance_schema.session_variables";
-            return Answer::Run(format!("SELECT * FROM ({real}{own}) variables {condition}"));
-        }
         if let Some(answer) = self.set(cluster, &upper) {
             return answer;
         }
         if upper.starts_with("SELECT") {
             return self.select(cluster, sql);
         }
-        if upper.contains("/* REDOUBT:") { Answer::Job } else { self.write(cluster, &upper) }
+        if upper.starts_with("USE ") {
+            self.using = Some(sql.to_owned());
+        }
+        match upper.find("/* REDOUBT:").and_then(|tag| Some(tag + upper[tag..].find("*/")? + 2)) {
+            Some(end) => Answer::Job { end },
+            None => self.write(cluster, &upper),
+        }
     }
 
     fn set(&mut self, cluster: &mut Cluster, upper: &str) -> Option<Answer> {

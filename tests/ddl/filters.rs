@@ -122,6 +122,23 @@ fn a_key_that_comes_back_after_an_ignored_delete_gets_its_last_image() {
 }
 
 #[test]
+fn a_column_whose_drop_is_ignored_is_written_around_only_on_request() {
+    let (wide, narrow) = (Table::new("app", "t", 100, "id INT PRIMARY KEY, n INT, fax INT"), table("t", 100));
+    let case = Case::new(Generation::V2, |log| {
+        log.ddl(ts(1), &Ddl::alter(Ddl::DROP_COLUMN, &narrow, "ALTER TABLE t DROP fax"));
+        log.insert(ts(2), &narrow, &row![2, 20]);
+    });
+    on_each_flavour(|server| {
+        start_with(server, &[&wide]);
+        server.exec("INSERT INTO app.t VALUES (1, 10, 555)");
+        let toml = "[[filter.event-filters]]\nmatcher = ['*.*']\nignore-event = ['drop column']";
+        with_config(case.apply(server), toml).assert_refused(&["fax", "schema-difference:app.t"]);
+        with_config(case.apply(server).arg("--override=schema-difference:app.t"), toml).assert_success();
+        assert_eq!(rows(server, "app.t"), ["1 10 555", "2 20 NULL"]);
+    });
+}
+
+#[test]
 fn a_transaction_is_left_out_by_its_start_ts() {
     let t = table("t", 100);
     let (mistake, dropping) = (Txn { start_ts: ts(1), commit_ts: ts(5) }, Txn { start_ts: ts(6), commit_ts: ts(7) });

@@ -1,7 +1,7 @@
 //! A statement that cannot run stops the job, and the operator can get past it.
 
 use redoubt_kit::log::{Ddl, Generation, Table, ts};
-use redoubt_kit::{on_each_flavour, row};
+use redoubt_kit::{Flavour, Server, on_each_flavour, row};
 
 use crate::{Case, outcomes, report, rows, start_with, table};
 
@@ -70,6 +70,40 @@ fn what_cannot_be_understood_is_refused_before_the_first_write() {
             assert_eq!(rows(server, "app.t"), ["1 10", "2 20"], "{}", ddl.query);
         }
     });
+}
+
+#[test]
+fn a_truncate_that_was_a_mistake_can_be_left_out() {
+    let t = table("t", 100);
+    let case = Case::new(Generation::Ticdc857, |log| {
+        [1, 2].into_iter().for_each(|id| log.insert(ts(1), &t, &row![id, 10]));
+        log.ddl(ts(2), &Ddl::truncate(&t, 101));
+        [2, 3].into_iter().for_each(|id| log.insert(ts(3), &t.with_id(101), &row![id, 20]));
+    });
+    on_each_flavour(|server| {
+        start_with(server, &[&t]);
+        case.apply(server).args(["--verify", "--skip-ddl", &ts(2).to_string()]).run().assert_success();
+        assert_eq!(rows(server, "app.t"), ["1 10", "2 20", "3 20"]);
+    });
+}
+
+#[test]
+fn a_dropped_table_that_tidb_brought_back_is_kept_by_skipping_both_statements() {
+    let t = table("t", 100);
+    let case = Case::new(Generation::V2, |log| {
+        log.insert(ts(1), &t, &row![1, 10]);
+        log.ddl(ts(2), &Ddl::drop_table(&t));
+        log.ddl(ts(3), &Ddl::alter(25, &t, "FLASHBACK TABLE t"));
+        log.update(ts(4), &t, &row![1, 10], &row![1, 11]);
+    });
+    for flavour in Flavour::private() {
+        let server = &Server::lease(flavour);
+        start_with(server, &[&t]);
+        case.apply(server).run().assert_refused(&[&ts(3).to_string()]);
+        assert_eq!(rows(server, "app.t"), [""; 0]);
+        case.apply(server).args([2, 3].map(|at| format!("--skip-ddl={}", ts(at)))).run().assert_success();
+        assert_eq!(rows(server, "app.t"), ["1 11"]);
+    }
 }
 
 #[test]

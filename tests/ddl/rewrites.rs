@@ -68,6 +68,24 @@ fn keys_that_differ_only_in_case_stay_apart_as_on_tidb() {
 }
 
 #[test]
+fn a_new_table_takes_a_collation_that_was_chosen_but_not_the_targets_default() {
+    let words = |schema| Table::new(schema, "words", 110, "word VARCHAR(9) PRIMARY KEY");
+    let case = Case::new(Generation::Ticdc857, |log| {
+        for (schema, at) in [("unset", 1), ("chosen", 2)] {
+            log.ddl(ts(at), &Ddl::create_table(&words(schema), "CREATE TABLE `words` (`word` VARCHAR(9) PRIMARY KEY)"));
+        }
+        ["oslo", "OSLO"].iter().for_each(|&word| log.insert(ts(3), &words("unset"), &row![word]));
+    });
+    on_each_private_flavour(|server| {
+        server.exec("CREATE DATABASE unset; CREATE DATABASE chosen COLLATE utf8mb4_unicode_ci");
+        case.apply(server).run().assert_success();
+        assert_eq!(rows(server, "unset.words"), ["OSLO", "oslo"]);
+        server.exec("INSERT INTO chosen.words VALUES ('oslo')");
+        assert_eq!(rows(server, "chosen.words WHERE word = 'OSLO'"), ["oslo"]);
+    });
+}
+
+#[test]
 fn what_only_some_servers_accept_runs_on_both() {
     let before = table("t", 100);
     let after = Table::new("app", "t", 100, "id INT PRIMARY KEY, n BIGINT, doc JSON, memo TEXT, `a b` INT");

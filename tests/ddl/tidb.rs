@@ -1,12 +1,15 @@
 //! TiDB as the target, played by a proxy in front of MySQL.
 //!
-//! The first test takes the real TiDB that `REDOUBT_TEST_SINK_URI` names instead, as every test of the other modules
-//! does but those of rewrites. The rest need errors and delays on cue, which only the proxy gives.
+//! The first test takes the real TiDB that `REDOUBT_TEST_SINK_URI` names instead, as most tests of the other modules
+//! do. The rest need errors and delays on cue, which only the proxy gives.
 
 use redoubt_kit::log::{Ddl, Generation, Table, ts};
 use redoubt_kit::{Flavour, Lease, Server, TiDb, row, wait_until};
 
 use crate::{Case, rows, start_with, table};
+
+/// Only the statement that writes the row holds this; the checks before it name the table too.
+const FIRST_ROW: &str = "VALUES (1,10)";
 
 fn imitation() -> (TiDb, Lease) {
     let server = Server::lease(Flavour::MySql);
@@ -83,15 +86,15 @@ fn every_session_that_writes_is_set_up_for_tidb() {
 fn errors_that_pass_are_retried_and_others_stop_the_job() {
     for codes in [[9007, 8027], [8028, 9001], [9002, 9003], [9004, 9005]] {
         let (tidb, server) = imitation();
-        tidb.fail("INTO `app`.`t`", codes[0]);
+        tidb.fail(FIRST_ROW, codes[0]);
         tidb.fail("/* redoubt:", codes[1]);
-        tidb.fail("COMMIT", codes[0]);
+        tidb.fail("; COMMIT", codes[0]);
         indexing().apply_to(tidb.uri()).run().assert_success();
         assert_eq!(tidb.errors_left(), 0);
         assert_indexed_once(&server);
     }
     let (tidb, server) = imitation();
-    tidb.fail("INTO `app`.`t`", 8141);
+    tidb.fail(FIRST_ROW, 8141);
     indexing().apply_to(tidb.uri()).run().assert_refused(&["8141", "app.t"]);
     assert_eq!(rows(&server, "app.t"), [""; 0]);
 }

@@ -249,7 +249,7 @@ impl Session<'_> {
                 Answer::Forward => self.send(command, sql, None).await?,
                 Answer::Run(sql) => self.send(command, sql.as_bytes(), None).await?,
                 Answer::Fail(code) => {
-                    let effect: &[u8] = if text.to_uppercase().contains("COMMIT") { b"ROLLBACK" } else { b"DO 0" };
+                    let effect: &[u8] = if text.to_uppercase().ends_with("COMMIT") { b"ROLLBACK" } else { b"DO 0" };
                     self.send(command, effect, Some(code)).await?;
                 }
                 Answer::Job { end } => {

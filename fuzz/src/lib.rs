@@ -1,0 +1,39 @@
+//! What each fuzz target demands of a parser, beyond not panicking.
+//!
+//! The product's modules are private, so their sources are compiled in here under the paths that they expect.
+
+// Each target uses only a part of what the included modules offer.
+#![allow(dead_code, unused_imports)]
+
+#[path = "../../src/change/mod.rs"]
+mod change;
+#[path = "../../src/ddl/mod.rs"]
+mod ddl;
+#[path = "../../src/error.rs"]
+mod error;
+#[path = "../../src/filter/mod.rs"]
+mod filter;
+#[path = "../../src/redo"]
+mod redo {
+    pub mod decoder;
+    pub mod frames;
+    pub mod names;
+    pub mod pack;
+    pub mod record;
+}
+#[path = "../../src/storage"]
+mod storage {
+    pub mod location;
+}
+#[path = "../../src/target"]
+mod target {
+    pub mod uri;
+}
+#[path = "../../src/uri.rs"]
+mod uri;
+
+mod logs;
+mod texts;
+
+pub use logs::{file_name, lz4, record};
+pub use texts::{ddl, rule, uri};

@@ -1,0 +1,52 @@
+//! The parsers of what people type.
+
+use crate::change::TableName;
+use crate::ddl::{self, Dialect, Flavor};
+use crate::filter::Filter;
+use crate::storage::location::Location;
+use crate::target::uri::SinkUri;
+
+/// A rewritten statement is one statement that leaves nothing open, since the engine sends more after it.
+pub fn ddl(sql: &[u8]) {
+    for statement in ddl::parse(sql, "db").unwrap_or_default() {
+        assert!(!statement.tables().is_empty());
+        let _ = statement.respelled("db", |name| TableName::new("other", name.table.to_uppercase()));
+        let statement = statement.with_tidb_charset();
+        for (flavor, vectors_as_text) in [(Flavor::MySql, false), (Flavor::MariaDb, true), (Flavor::TiDb, false)] {
+            let Some(sql) = ddl::rewrite(&statement, Dialect { flavor, vectors_as_text }).sql else { continue };
+            // A rewrite of nonsense may be nonsense, which the server will refuse.
+            if ddl::parse(&sql, "db").is_ok() {
+                let packet = ddl::parse(&[&sql[..], b"; TRUNCATE t"].concat(), "db");
+                assert_eq!(packet.map(|statements| statements.len()), Ok(2), "{}", sql.escape_ascii());
+            }
+        }
+    }
+}
+
+/// The text is tried as a file of rules and as a changefeed's TOML. No filter selects a system table.
+pub fn rule(data: &[u8]) {
+    let text = String::from_utf8_lossy(data);
+    let rules: Vec<_> = text.lines().take(4).map(str::to_owned).collect();
+    for filter in [Filter::new(&rules, None), Filter::new(&[], Some(&text))].into_iter().flatten() {
+        let table = TableName::new("shop", &*text);
+        assert!(!filter.selects(&TableName::new("mysql", "user")));
+        let _ = (filter.selects(&table), filter.selects(&TableName::of_schema("shop")), filter.ignored_events(&table));
+    }
+}
+
+/// Whatever surrounds a password or a key, it is never shown.
+pub fn uri(data: &[u8]) {
+    const SECRET: &str = "\u{1f511}";
+    let text = String::from_utf8_lossy(data).replace(SECRET, "");
+    let _ = (SinkUri::parse(&text.as_str().into()), Location::parse(&text.as_str().into()));
+
+    let sink = match SinkUri::parse(&format!("mysql://user:{SECRET}@{text}").into()) {
+        Ok(sink) => format!("{sink:?}"),
+        Err(error) => error.to_string(),
+    };
+    let storage = match Location::parse(&format!("s3://bucket/?secret-access-key={SECRET}&{text}").into()) {
+        Ok(location) => location.to_string(),
+        Err(error) => error.to_string(),
+    };
+    assert!(!sink.contains(SECRET) && !storage.contains(SECRET), "{sink} {storage}");
+}

@@ -17,6 +17,7 @@ mod filter;
 mod redo {
     pub mod decoder;
     pub mod frames;
+    pub mod lz4;
     pub mod names;
     pub mod pack;
     pub mod record;

@@ -7,13 +7,14 @@ use lz4_flex::frame::{BlockSize, FrameEncoder, FrameInfo};
 use crate::change::{Change, ChangeSink, Layout, TableName};
 use crate::error::Result;
 use crate::redo::decoder::Decoder;
-use crate::redo::frames::Frames;
+use crate::redo::frames::{Buffers, Frames};
+use crate::redo::lz4::MAGIC;
 use crate::redo::names::{self, Name};
 
 /// The records of a file, and whether it ended cleanly.
 fn records(file: &[u8]) -> (Vec<Vec<u8>>, bool) {
-    let (mut records, mut buffer) = (Vec::new(), Vec::new());
-    let read = Frames::new(file, &mut buffer).and_then(|mut frames| {
+    let (mut records, mut buffers) = (Vec::new(), Buffers::default());
+    let read = Frames::new(file, &mut buffers).and_then(|mut frames| {
         while frames.next_length()?.is_some() {
             records.push(frames.payload()?.to_vec());
         }
@@ -55,7 +56,6 @@ pub fn record(file: &[u8]) {
 
 /// Any LZ4 frame can be read without harm. A good one gives its records back, and no longer does once it is cut.
 pub fn lz4(data: &[u8]) {
-    const MAGIC: [u8; 4] = [0x04, 0x22, 0x4d, 0x18];
     let body = data.strip_prefix(&MAGIC).unwrap_or(data);
     // The header has a checksum, which mutations would rarely get past.
     records(&[&MAGIC, body].concat());

@@ -3,6 +3,7 @@
 //! Shutdown goes in this order: stop intake, stop the jobs and store their ends, let the streams send them, close.
 
 pub mod api;
+mod dashboard;
 mod follow;
 mod gate;
 mod listener;
@@ -118,7 +119,7 @@ fn router(service: service::Service, metrics: Arc<Metrics>, gate: Arc<Gate>, hea
         .fallback(unknown)
         .layer(from_fn_with_state(gate.clone(), gate::authenticate));
     // A browser sends no token when it loads a page, so fixed files that hold no data are merged in at this level.
-    let pages = guarded;
+    let pages = guarded.merge(dashboard::routes());
     Ok(pages.layer(from_fn_with_state(gate.clone(), gate::check_page)).merge(health).layer(gate.cors()))
 }
 

@@ -1,0 +1,159 @@
+// Calls the daemon over gRPC-Web, and keeps calling while it is away.
+
+import { decode, encode, fieldOf, learn } from "./protobuf.js";
+
+/** @import {Fields, Job} from "./types.js" */
+
+export const [NOT_FOUND, UNAVAILABLE, UNAUTHENTICATED] = [5, 14, 16];
+const TOKEN_KEY = "redoubt.token";
+/** A followed job sends a snapshot every second, so this much silence means that the connection is dead. */
+const PATIENCE_MS = 10_000;
+/** These wait for a storage or a target, and the daemon sets their deadlines. */
+const SLOW_CALLS = ["ReadMeta", "Inspect", "Seal"];
+/** @type {Record<string, string>} */
+const ANSWERS = { StartApply: "Job", Status: "Job", Cancel: "Job", Resume: "Job", GetReport: "Report" };
+
+export class CallError extends Error {
+  /** @param {number} code A gRPC code. @param {string} message */
+  constructor(code, message) {
+    super(message);
+    this.code = code;
+  }
+}
+
+/** @type {(error: unknown, code: number) => boolean} */
+export const hasCode = (error, code) => error instanceof CallError && error.code === code;
+
+/** Kept for this tab only. */
+export const token = {
+  get: () => sessionStorage.getItem(TOKEN_KEY),
+  /** @param {string} value */
+  set: (value) => sessionStorage.setItem(TOKEN_KEY, value),
+  forget: () => sessionStorage.removeItem(TOKEN_KEY),
+};
+
+/** @type {(method: string, field: string) => boolean} */
+export const takes = (method, field) => fieldOf(`.redoubt.v1.${method}Request`, field) !== undefined;
+
+let described = false;
+
+/** @returns {never} */
+function unreachable() {
+  throw new CallError(UNAVAILABLE, "The daemon does not answer.");
+}
+
+/** @param {AbortSignal} signal */
+async function describe(signal) {
+  const response = await fetch("dashboard/descriptors.bin", { signal }).catch(unreachable);
+  if (!response.ok) unreachable();
+  learn(new Uint8Array(await response.arrayBuffer().catch(unreachable)));
+  described = true;
+}
+
+/** @param {ReadableStream<Uint8Array>} body */
+async function* frames(body) {
+  const reader = body.getReader();
+  let pending = new Uint8Array();
+  for (;;) {
+    const { value } = await reader.read().catch(unreachable);
+    if (!value) return;
+    const joined = new Uint8Array(pending.length + value.length);
+    joined.set(pending);
+    joined.set(value, pending.length);
+    for (pending = joined; pending.length >= 5; ) {
+      const end = 5 + new DataView(pending.buffer, pending.byteOffset).getUint32(1);
+      if (pending.length < end) break;
+      yield { isTrailer: pending[0] >= 128, bytes: pending.subarray(5, end) };
+      pending = pending.subarray(end);
+    }
+  }
+}
+
+/** @type {(method: string, request: Fields, signal?: AbortSignal) => AsyncGenerator<any>} */
+async function* stream(method, request, signal) {
+  const hangUp = new AbortController();
+  const abort = () => hangUp.abort();
+  let timer = 0;
+  const expectMore = () => {
+    clearTimeout(timer);
+    if (!SLOW_CALLS.includes(method)) timer = setTimeout(abort, PATIENCE_MS);
+  };
+  signal?.throwIfAborted();
+  signal?.addEventListener("abort", abort);
+  try {
+    expectMore();
+    if (!described) await describe(hangUp.signal);
+    const body = Uint8Array.from([0, 0, 0, 0, 0, ...encode(`.redoubt.v1.${method}Request`, request)]);
+    new DataView(body.buffer).setUint32(1, body.length - 5);
+    const headers = new Headers({ "content-type": "application/grpc-web+proto", "x-grpc-web": "1" });
+    if (token.get()) headers.set("authorization", `Bearer ${token.get()}`);
+    const options = { method: "POST", headers, body, signal: hangUp.signal };
+    const response = await fetch(`redoubt.v1.RecoveryService/${method}`, options).catch(unreachable);
+    if (!response.ok || !response.body) unreachable();
+    const outcome = new Map(response.headers);
+    for await (const { isTrailer, bytes } of frames(response.body)) {
+      signal?.throwIfAborted();
+      expectMore();
+      if (!isTrailer) yield decode(`.redoubt.v1.${ANSWERS[method] ?? `${method}Response`}`, bytes);
+      else for (const [, name, value] of new TextDecoder().decode(bytes).matchAll(/(.+?): ?(.*)/g)) outcome.set(name, value);
+    }
+    const code = Number(outcome.get("grpc-status") ?? unreachable());
+    if (code !== 0) throw new CallError(code, unescaped(outcome.get("grpc-message") ?? `gRPC code ${code}`));
+  } finally {
+    clearTimeout(timer);
+    signal?.removeEventListener("abort", abort);
+    abort();
+  }
+}
+
+/** @param {string} message */
+function unescaped(message) {
+  try {
+    return decodeURIComponent(message);
+  } catch {
+    return message;
+  }
+}
+
+/** The whole answer. The lists and the text of a stream continue from one message to the next.
+ * @type {(method: string, request: Fields, signal?: AbortSignal) => Promise<any>} */
+export async function call(method, request, signal) {
+  let whole;
+  for await (const part of stream(method, request, signal)) {
+    for (const [name, value] of Object.entries(whole ? part : {})) {
+      if (Array.isArray(value) || name === "text") whole[name] = whole[name].concat(value);
+    }
+    whole ??= part;
+  }
+  return whole;
+}
+
+/** @type {(milliseconds: number) => Promise<void>} */
+export const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
+
+/** @param {Job} job */
+export const isActive = (job) => job.state === "queued" || job.state === "running";
+
+/** Tells `show` about a job until `signal` fires, through restarts of the daemon and resumes by other callers. Fails
+ * only if there is no such job.
+ * @type {(job_id: string, signal: AbortSignal, show: (job: Job) => void) => Promise<void>} */
+export async function watch(job_id, signal, show) {
+  while (!signal.aborted) {
+    /** @type {Job | undefined} */
+    let job;
+    try {
+      show((job = /** @type {Job} */ (await call("Status", { job_id }, signal))));
+      // A browser opens six connections to a host. Streams in hidden tabs would leave none for a Cancel.
+      if (isActive(job) && !document.hidden) {
+        for await (const next of stream("Status", { job_id, follow: true }, signal)) {
+          show(next);
+          if (document.hidden) break;
+        }
+      }
+    } catch (error) {
+      // A followed stream ends with the job's own error, which its last snapshot has told already.
+      if (!signal.aborted && (!(error instanceof CallError) || (!job && error.code === NOT_FOUND))) throw error;
+    }
+    await sleep(1000);
+  }
+}

@@ -1,0 +1,69 @@
+// Charts a job's throughput and memory from the snapshots that this page has seen.
+
+import { h, svg } from "./dom.js";
+import { bytes, compact, duration } from "./format.js";
+
+/** @import {Job} from "./types.js" */
+/** @typedef {{seconds: number, phase: string, applied: number, rate: number, memory: number}} Sample */
+
+const KEPT_SECONDS = 600;
+const GAP_SECONDS = 0.4;
+/** Rows are counted batch by batch, so a shorter window would chart the batches. */
+const WINDOW_SECONDS = 4;
+
+export class History {
+  /** @type {Sample[]} */
+  samples = [];
+
+  /** @param {Job} job */
+  record(job) {
+    const seconds = performance.now() / 1000;
+    if (job.state !== "running" || seconds - (this.samples.at(-1)?.seconds ?? -Infinity) < GAP_SECONDS) return;
+    // The daemon's rate is the mean of the whole phase, which would hide a stall.
+    const base = this.samples.find((old) => old.phase === "writing" && old.seconds > seconds - WINDOW_SECONDS);
+    const recent = job.phase === "writing" && base && job.applied_rows >= base.applied;
+    const rate = recent ? (job.applied_rows - base.applied) / (seconds - base.seconds) : job.rows_per_second;
+    this.samples = this.samples.filter((old) => old.seconds > seconds - KEPT_SECONDS);
+    this.samples.push({ seconds, phase: job.phase, applied: job.applied_rows, rate, memory: job.quota_used_bytes });
+  }
+
+  throughput() {
+    const highest = Math.max(1, ...this.samples.map((sample) => sample.rate));
+    const step = 10 ** Math.floor(Math.log10(highest)) / 2;
+    return this.#chart("Throughput", "rate", Math.ceil((highest * 1.1) / step) * step, compact, " changes/s");
+  }
+
+  /** @param {number} quota */
+  memory(quota) {
+    return this.#chart("Memory", "memory", Math.max(quota, 1), bytes, ` of ${bytes(quota)}`);
+  }
+
+  /** @param {string} title @param {"rate" | "memory"} measure @param {number} top
+   * @param {(value: number) => string} spell @param {string} unit */
+  #chart(title, measure, top, spell, unit) {
+    const [first, last] = [this.samples[0], this.samples[this.samples.length - 1]];
+    const span = Math.max(last.seconds - first.seconds, 1);
+    const points = this.samples.map((sample) => {
+      const [x, y] = [(sample.seconds - first.seconds) / span, 1 - Math.min(sample[measure] / top, 1)];
+      return `${(x * 100).toFixed(2)},${(y * 100).toFixed(2)}`;
+    });
+    const highest = spell(Math.max(...this.samples.map((sample) => sample[measure])));
+    const label = `${title} over the last ${duration(span)}, at most ${highest}`;
+    return [
+      h("div", { class: "spread" }, h("h2", {}, title), h("p", {}, h("strong", {}, spell(last[measure])), h("span", { class: "muted" }, unit))),
+      h(
+        "div",
+        { class: "chart" },
+        h("div", { class: "scale" }, [top, top / 2, 0].map((value) => h("small", {}, spell(value)))),
+        svg(
+          "svg",
+          { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": label },
+          svg("path", { class: "grid", d: "M0 0H100M0 50H100M0 100H100" }),
+          svg("path", { class: "area", d: `M0,100 ${points.join(" ")}V100Z` }),
+          svg("polyline", { points: points.join(" ") }),
+        ),
+        h("div", { class: "spread" }, h("small", {}, `−${duration(Math.round(span))}`), h("small", {}, "latest")),
+      ),
+    ];
+  }
+}

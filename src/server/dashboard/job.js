@@ -1,0 +1,119 @@
+// The live page of one job, with the actions that its state and the caller's role allow.
+
+import { call, isActive, watch } from "./api.js";
+import { History } from "./chart.js";
+import { details } from "./details.js";
+import { fill, h, patch } from "./dom.js";
+import { clock, targetName, words } from "./format.js";
+import { problem } from "./problem.js";
+import { MODES, busiestTables, progress, verdict } from "./progress.js";
+import { timeline } from "./timeline.js";
+import { actions, ask, badge, button, failure, field, form, input, notice, submitButton, typedConfirmation } from "./widgets.js";
+
+/** @import {Context, Fields, Job} from "./types.js" */
+
+/** @type {Record<string, string>} */
+const ENDINGS = {
+  failed: "The job failed",
+  cancelled: "The job was cancelled",
+  interrupted: "The job was interrupted",
+  needs_input: "The job needs your answer",
+};
+
+/** @type {(job: Job, act: (method: string, fields: Fields) => Promise<void>) => HTMLElement} */
+function resumeForm(job, act) {
+  const fault = job.error && job.state !== "cancelled" ? problem(job.error, "Resume") : undefined;
+  const [memory, rate] = [input({ placeholder: "512MiB" }), input({ type: "number", min: 0 })];
+  const limits = h(
+    "details",
+    {},
+    h("summary", {}, "Change limits"),
+    h("div", { class: "columns" }, field("Memory quota", memory), field("Rows a second, at most", rate, "0 lifts the limit.")),
+  );
+  const rows = () => (rate.value ? rate.valueAsNumber : undefined);
+  const submit = () => act("Resume", { ...fault?.chosen(), memory_limit: memory.value.trim(), max_rows_per_second: rows() });
+  return form(submit, fault?.element, limits, actions(submitButton("Resume")));
+}
+
+/** @type {(context: Context, job_id: string) => HTMLElement[]} */
+export function jobPage({ daemon, signal }, job_id) {
+  document.title = `${job_id} · Redoubt`;
+  const operates = daemon.role === "operator";
+  const title = h("h1", {}, job_id);
+  const [state, route, buttons] = [h("span", { role: "status" }), h("p", { class: "muted" }), actions()];
+  const [target, sealed, ending] = [h("div", { role: "status" }), h("div", { role: "status" }), h("div")];
+  const [course, line, charts] = [h("div", { class: "stack" }), h("div"), h("div", { class: "charts" })];
+  const [history, tabs] = [new History(), details(job_id, signal)];
+  const body = h("div", { class: "stack", hidden: true }, target, sealed, ending, h("section", { class: "card stack" }, course, line), charts, tabs.element);
+  let stage = "";
+  let watching = new AbortController();
+
+  /** Starts afresh, so that no snapshot from before an action can arrive after its answer. */
+  function follow() {
+    watching.abort();
+    watching = new AbortController();
+    if (!signal.aborted) watch(job_id, watching.signal, show).catch((error) => fill(Object.assign(body, { hidden: false }), failure(error)));
+  }
+
+  /** @type {(method: string, fields?: Fields) => Promise<void>} */
+  async function act(method, fields) {
+    const job = await call(method, { ...fields, job_id });
+    follow();
+    show(job);
+  }
+
+  /** @param {Job} job */
+  function cancel(job) {
+    const effect = job.mode === "apply" ? "What it has written stays, so the target may be left partly written. " : "";
+    const warning = h("p", {}, `${effect}The job can be resumed later.`);
+    ask(signal, `Cancel ${job_id}?`, warning, submitButton("Cancel the job", "danger"), () => act("Cancel"));
+  }
+
+  /** @param {Job} job */
+  function seal(job) {
+    const reason = input({ maxlength: 80 });
+    const [typed, go] = typedConfirmation(targetName(job.target), "Seal the target");
+    const effect = h("p", {}, "A seal stops every Redoubt job on this target and refuses later ones. It does not stop TiCDC.");
+    ask(signal, `Seal ${targetName(job.target)}?`, [effect, field("Reason", reason), typed], go, async () => {
+      const seal = await call("Seal", { job_id, reason: reason.value });
+      fill(sealed, notice("", "The target is sealed.", `By ${seal.sealed_by} at ${clock(seal.seal_time)}. ${seal.reason}`));
+    });
+  }
+
+  /** Controls are rebuilt only when the job changes state, so that what is being typed stays. @param {Job} job */
+  function offerActions(job) {
+    const hadFocus = [buttons, ending].some((part) => part.contains(document.activeElement));
+    const recovered = job.state === "succeeded" && job.mode === "apply";
+    const cancels = isActive(job) && button("Cancel job", () => cancel(job));
+    fill(buttons, operates && [cancels, recovered && button("Seal target", () => seal(job))]);
+    const heading = ENDINGS[job.state];
+    const content = heading && (operates ? resumeForm(job, act) : job.error && problem(job.error).element);
+    fill(ending, heading && h("section", { class: `card stack ending ${job.state}` }, h("h2", {}, heading), content));
+    if (hadFocus) title.focus();
+  }
+
+  /** @param {Job} job */
+  function show(job) {
+    if (signal.aborted) return;
+    body.hidden = false;
+    document.title = `${words(job.state)} · ${job_id} · Redoubt`;
+    const now = isActive(job) ? "active" : `${job.state} ${job.attempts}`;
+    if (now !== stage) offerActions(job);
+    stage = now;
+    history.record(job);
+    tabs.show(job);
+    patch(state, badge(job.state));
+    patch(route, `${MODES[job.mode] ?? "Job"} from `, h("code", {}, job.storage), " to ", h("code", {}, job.target));
+    patch(target, verdict(job));
+    patch(course, progress(job));
+    const { range, stop, checkpoint } = job;
+    patch(line, range && stop && timeline(range, tabs.ddls(), stop.tso, (checkpoint ?? range.checkpoint).tso));
+    const cards = history.samples.length > 1 ? [history.throughput(), history.memory(job.quota_limit_bytes)] : [];
+    const busiest = cards.length && job.state === "running" && job.mode === "apply" ? [busiestTables(job)] : [];
+    patch(charts, [...cards, ...busiest].map((card) => h("section", { class: "card stack tight" }, ...card)));
+  }
+
+  signal.addEventListener("abort", () => watching.abort());
+  follow();
+  return [h("div", { class: "heading" }, h("div", {}, h("div", { class: "title" }, title, state), route), buttons), body];
+}

@@ -1,0 +1,54 @@
+// The API's messages as protobuf.js decodes them. Only the type checker reads this file.
+
+/**
+ * @typedef {{seconds: number, nanos: number}} Time
+ * @typedef {{tso: bigint, time: Time}} Position
+ * @typedef {{checkpoint: Position, resolved: Position}} Range
+ * @typedef {{schema: string, table: string}} TableName
+ * @typedef {{name: string, location: string, description: string}} Place
+ * @typedef {{meaning: string, flag: string, json: string}} Remedy
+ * @typedef {Record<string, any>} Fields
+ *
+ * @typedef {{
+ *   version: string, caller: string, role: string, storages: Place[], targets: Place[], allow_uris: boolean,
+ *   memory_limit_bytes: number, memory_reserved_bytes: number, job_memory_limit_bytes: number,
+ * }} Daemon
+ *
+ * @typedef {{
+ *   code: string, cause: string, next_step: string, remedies: Remedy[], others: Problem[], others_omitted: number,
+ * }} Problem
+ *
+ * @typedef {{position: Position, sql: string, outcome?: string, rewrites?: string[]}} Ddl
+ *
+ * @typedef {{
+ *   name: TableName, changes: number, rows_written: number, rows_deleted: number, ddls: number,
+ *   verification?: {
+ *     equal: number, different: number, missing: number, extra: number, unverifiable: number, examples: string[],
+ *   },
+ * }} Table
+ *
+ * @typedef {{
+ *   changefeed: string, reached?: Position, ddls: Ddl[], skipped: string[], overridden: string[], warnings: string[],
+ *   phases: {phase: string, seconds: number}[], text: string,
+ * }} Report
+ *
+ * @typedef {{
+ *   size_bytes: number, ddls: Ddl[], warnings: string[], tables: {inserts: number, updates: number, deletes: number}[],
+ * }} Inspection
+ *
+ * @typedef {{
+ *   job_id: string, state: string, phase: string, target_state: string, error?: Problem, storage: string,
+ *   target: string, mode: string, labels: Record<string, string>, created_by: string, create_time: Time,
+ *   start_time?: Time, end_time?: Time, attempts: number, interruptions: number, range?: Range, stop?: Position,
+ *   checkpoint?: Position, bytes_read: number, bytes_total: number, applied_rows: number, total_rows: number,
+ *   rows_written: number, applied_ddls: number, total_ddls: number, running_ddl?: {sql: string, age_seconds: number},
+ *   tables: {name: TableName, applied_rows: number, total_rows: number}[], tables_done: number, tables_total: number,
+ *   rows_per_second: number, eta_seconds?: number, quota_limit_bytes: number, quota_used_bytes: number,
+ *   quota_peak_bytes: number, warnings: string[], retries: number, report?: Report,
+ * }} Job
+ *
+ * What a page is given. The signal fires when the page is left.
+ * @typedef {{daemon: Daemon, signal: AbortSignal}} Context
+ */
+
+export {};

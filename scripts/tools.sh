@@ -28,6 +28,7 @@ declare -A sources=(
     [etcd]='conda etcd'
     [go]='conda go-nocgo'
     [azurite-blob]='npm azurite@3.37.0'
+    [playwright-core]='npm playwright-core@1.64.1 axe-core@4.14.1'
     [fake-gcs-server]='go github.com/fsouza/fake-gcs-server@v1.56.1'
 )
 

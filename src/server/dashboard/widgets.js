@@ -26,7 +26,7 @@ export const badge = (state) => h("span", { class: `badge ${TONES[state] ?? ""}`
 export const button = (label, onclick, kind) => h("button", { type: "button", class: kind, onclick }, label);
 
 /** @type {(tone: string, title: string, ...body: Child[]) => HTMLElement} */
-export const notice = (tone, title, ...body) => h("div", { class: `notice ${tone}` }, h("strong", {}, title), ...body);
+export const notice = (tone, title, ...body) => h("div", { class: `notice ${tone}` }, h("strong", {}, title), " ", ...body);
 
 /** @param {unknown} error */
 export const failure = (error) => h("p", { class: "notice bad" }, error instanceof Error ? error.message : String(error));
@@ -111,7 +111,8 @@ export function ask(signal, title, body, go, submit) {
   const id = newId();
   const close = () => dialog.close();
   const content = form(() => submit().then(close), h("h2", { id }, title), body, actions(button("Go back", close), go));
-  const dialog = h("dialog", { "aria-labelledby": id, onclose: () => dialog.remove() }, content);
+  const dialog = h("dialog", { "aria-labelledby": id }, content);
+  dialog.addEventListener("close", () => dialog.remove());
   signal.addEventListener("abort", close);
   document.body.append(dialog);
   dialog.showModal();

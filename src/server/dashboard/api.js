@@ -4,7 +4,8 @@ import { decode, encode, fieldOf, learn } from "./protobuf.js";
 
 /** @import {Fields, Job} from "./types.js" */
 
-export const [NOT_FOUND, UNAVAILABLE, UNAUTHENTICATED] = [5, 14, 16];
+const [INVALID_ARGUMENT, NOT_FOUND, UNAVAILABLE] = [3, 5, 14];
+export const UNAUTHENTICATED = 16;
 const TOKEN_KEY = "redoubt.token";
 /** A followed job sends a snapshot every second, so this much silence means that the connection is dead. */
 const PATIENCE_MS = 10_000;
@@ -13,7 +14,7 @@ const SLOW_CALLS = ["ReadMeta", "Inspect", "Seal"];
 /** @type {Record<string, string>} */
 const ANSWERS = { StartApply: "Job", Status: "Job", Cancel: "Job", Resume: "Job", GetReport: "Report" };
 
-export class CallError extends Error {
+class CallError extends Error {
   /** @param {number} code A gRPC code. @param {string} message */
   constructor(code, message) {
     super(message);
@@ -60,7 +61,7 @@ async function* frames(body) {
     const joined = new Uint8Array(pending.length + value.length);
     joined.set(pending);
     joined.set(value, pending.length);
-    for (pending = joined; pending.length >= 5; ) {
+    for (pending = joined; pending.length >= 5;) {
       const end = 5 + new DataView(pending.buffer, pending.byteOffset).getUint32(1);
       if (pending.length < end) break;
       yield { isTrailer: pending[0] >= 128, bytes: pending.subarray(5, end) };
@@ -95,7 +96,9 @@ async function* stream(method, request, signal) {
       signal?.throwIfAborted();
       expectMore();
       if (!isTrailer) yield decode(`.redoubt.v1.${ANSWERS[method] ?? `${method}Response`}`, bytes);
-      else for (const [, name, value] of new TextDecoder().decode(bytes).matchAll(/(.+?): ?(.*)/g)) outcome.set(name, value);
+      else
+        for (const [, name, value] of new TextDecoder().decode(bytes).matchAll(/(.+?): ?(.*)/g))
+          outcome.set(name, value);
     }
     const code = Number(outcome.get("grpc-status") ?? unreachable());
     if (code !== 0) throw new CallError(code, unescaped(outcome.get("grpc-message") ?? `gRPC code ${code}`));
@@ -152,7 +155,8 @@ export async function watch(job_id, signal, show) {
       }
     } catch (error) {
       // A followed stream ends with the job's own error, which its last snapshot has told already.
-      if (!signal.aborted && (!(error instanceof CallError) || (!job && error.code === NOT_FOUND))) throw error;
+      const isAbsent = !job && (hasCode(error, NOT_FOUND) || hasCode(error, INVALID_ARGUMENT));
+      if (!signal.aborted && (isAbsent || !(error instanceof CallError))) throw error;
     }
     await sleep(1000);
   }

@@ -29,7 +29,7 @@ export class History {
 
   throughput() {
     const highest = Math.max(1, ...this.samples.map((sample) => sample.rate));
-    const step = 10 ** Math.floor(Math.log10(highest)) / 2;
+    const step = Math.max(10, 10 ** Math.floor(Math.log10(highest)) / 2);
     return this.#chart("Throughput", "rate", Math.ceil((highest * 1.1) / step) * step, compact, " changes/s");
   }
 
@@ -50,11 +50,20 @@ export class History {
     const highest = spell(Math.max(...this.samples.map((sample) => sample[measure])));
     const label = `${title} over the last ${duration(span)}, at most ${highest}`;
     return [
-      h("div", { class: "spread" }, h("h2", {}, title), h("p", {}, h("strong", {}, spell(last[measure])), h("span", { class: "muted" }, unit))),
+      h(
+        "div",
+        { class: "spread" },
+        h("h2", {}, title),
+        h("p", {}, h("strong", {}, spell(last[measure])), h("span", { class: "muted" }, unit)),
+      ),
       h(
         "div",
         { class: "chart" },
-        h("div", { class: "scale" }, [top, top / 2, 0].map((value) => h("small", {}, spell(value)))),
+        h(
+          "div",
+          { class: "scale" },
+          [top, top / 2, 0].map((value) => h("small", {}, spell(value))),
+        ),
         svg(
           "svg",
           { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": label },

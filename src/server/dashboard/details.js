@@ -14,10 +14,14 @@ const SHOWN_REPORT_LINES = 300;
 const SHOWN_SQL = 2000;
 
 /** @param {string} sql */
-export const statement = (sql) => h("code", { class: "sql" }, sql.length > SHOWN_SQL ? `${sql.slice(0, SHOWN_SQL)}…` : sql);
+export const statement = (sql) =>
+  h("code", { class: "sql" }, sql.length > SHOWN_SQL ? `${sql.slice(0, SHOWN_SQL)}…` : sql);
 
 /** @param {Ddl} ddl */
-export const committed = ({ position }) => [h("span", { class: "time" }, tsoTime(position.tso)), h("small", {}, String(position.tso))];
+export const committed = ({ position }) => [
+  h("span", { class: "time" }, tsoTime(position.tso)),
+  h("small", {}, String(position.tso)),
+];
 
 /** @type {(ddls: Ddl[], query: string) => Ddl[]} */
 export const matching = (ddls, query) => ddls.filter((ddl) => ddl.sql.toLowerCase().includes(query.toLowerCase()));
@@ -45,7 +49,12 @@ function tableList(job_id, signal) {
       readBack(one),
     ]);
     const none = empty(name_contains ? "No table has such a name." : "Tables are listed once the log has been read.");
-    return { content: rows.length ? table(headings, rows) : none, length: rows.length, next: page.next_page_token, total: page.total_size };
+    return {
+      content: rows.length ? table(headings, rows) : none,
+      length: rows.length,
+      next: page.next_page_token,
+      total: page.total_size,
+    };
   });
 }
 
@@ -86,8 +95,14 @@ const about = (job, report) =>
     ["Attempts", count(job.attempts)],
     ["Interruptions", count(job.interruptions)],
     ["Faults retried", count(job.retries)],
+    ["Log read", `${bytes(job.bytes_read)} of ${bytes(job.bytes_total)}`],
     ["Memory quota", bytes(job.quota_limit_bytes)],
-    ["Labels", Object.entries(job.labels).map(([name, value]) => `${name}=${value}`).join(", ")],
+    [
+      "Labels",
+      Object.entries(job.labels)
+        .map(([name, value]) => `${name}=${value}`)
+        .join(", "),
+    ],
   ]);
 
 /** @type {(name: string, text: string) => void} */
@@ -97,7 +112,8 @@ function download(name, text) {
   URL.revokeObjectURL(href);
 }
 
-/** @type {(job_id: string, signal: AbortSignal) => {element: HTMLElement, show: (job: Job) => void, ddls: () => Ddl[]}} */
+/** @type {(job_id: string, signal: AbortSignal) =>
+ *   {element: HTMLElement, show: (job: Job) => void, ddls: () => Ddl[]}} */
 export function details(job_id, signal) {
   /** @type {Job | undefined} */
   let job;
@@ -106,7 +122,9 @@ export function details(job_id, signal) {
   /** What the report and the list of tables were last fetched for. */
   let [reported, listed] = ["", ""];
   const tables = tableList(job_id, signal);
-  const ddls = pager("Find a statement", (query, token) => slice(matching(report?.ddls ?? [], query), token, PAGE, ddlTable));
+  const ddls = pager("Find a statement", (query, token) =>
+    slice(matching(report?.ddls ?? [], query), token, PAGE, ddlTable),
+  );
   const [warnings, request] = [h("div", { class: "padded stack tight" }), h("div", { class: "padded" })];
   const [text, extent] = [h("pre", { tabindex: 0 }), h("span", { class: "muted" })];
   const save = button("Download the report", () => download(`${job_id}.txt`, report?.text ?? ""));
@@ -118,6 +136,7 @@ export function details(job_id, signal) {
       ["Report", h("div", {}, h("div", { class: "toolbar" }, save, extent), text)],
       ["Details", request],
     ],
+    // Warnings and the text change without the job moving on, so a look at a tab fetches the report again.
     () => (reported = ""),
   );
 
@@ -127,9 +146,16 @@ export function details(job_id, signal) {
     const lists = remarks(job, report);
     const sizes = [job.tables_total, report?.ddls.length ?? 0, lists.flatMap(([, lines]) => lines).length];
     ["Tables", "DDLs", "Warnings"].forEach((name, at) => {
-      patch(strip.buttons[at], name, sizes[at] > 0 && [" ", h("span", { class: at === 2 ? "tally warn" : "tally" }, count(sizes[at]))]);
+      patch(
+        strip.buttons[at],
+        name,
+        sizes[at] > 0 && [" ", h("span", { class: at === 2 ? "tally warn" : "tally" }, count(sizes[at]))],
+      );
     });
-    patch(warnings, lists.length ? lists.map(([title, lines]) => [h("h2", {}, title), list(lines)]) : empty("No warnings."));
+    patch(
+      warnings,
+      lists.length ? lists.map(([title, lines]) => [h("h2", {}, title), list(lines)]) : empty("No warnings."),
+    );
     patch(request, about(job, report));
   }
 
@@ -142,7 +168,10 @@ export function details(job_id, signal) {
     reported = listed = stage;
     const lines = report.text.split("\n", SHOWN_REPORT_LINES + 1);
     const cut = lines.length > SHOWN_REPORT_LINES ? `The first ${SHOWN_REPORT_LINES} lines; the download has all.` : "";
-    patch(text, lines.slice(0, SHOWN_REPORT_LINES).join("\n") || "There is no report until the job has opened the log.");
+    patch(
+      text,
+      lines.slice(0, SHOWN_REPORT_LINES).join("\n") || "There is no report until the job has opened the log.",
+    );
     patch(extent, isActive(seen) ? `So far. ${cut}` : cut);
     await ddls.refresh();
     show(job ?? seen);

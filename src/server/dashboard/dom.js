@@ -18,7 +18,8 @@ function dress(element, attributes, children) {
   return element;
 }
 
-/** @type {<K extends keyof HTMLElementTagNameMap>(tag: K, attributes?: Attributes, ...children: Child[]) => HTMLElementTagNameMap[K]} */
+/** @type {<K extends keyof HTMLElementTagNameMap>(tag: K, attributes?: Attributes, ...children: Child[]) =>
+ *   HTMLElementTagNameMap[K]} */
 export const h = (tag, attributes = {}, ...children) => dress(document.createElement(tag), attributes, children);
 
 /** @type {(tag: string, attributes: Attributes, ...children: Child[]) => SVGElement} */
@@ -37,7 +38,8 @@ export function patch(parent, ...children) {
     const old = parent.childNodes[at];
     if (!old) return parent.append(next);
     if (old.isEqualNode(next)) return;
-    if (!(old instanceof Element && next instanceof Element) || old.tagName !== next.tagName) return old.replaceWith(next);
+    if (!(old instanceof Element && next instanceof Element) || old.tagName !== next.tagName)
+      return old.replaceWith(next);
     for (const name of old.getAttributeNames()) if (!next.hasAttribute(name)) old.removeAttribute(name);
     for (const { name, value } of next.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
     patch(old, [...next.childNodes]);

@@ -8,7 +8,19 @@ import { clock, targetName, words } from "./format.js";
 import { problem } from "./problem.js";
 import { MODES, busiestTables, progress, verdict } from "./progress.js";
 import { timeline } from "./timeline.js";
-import { actions, ask, badge, button, failure, field, form, input, notice, submitButton, typedConfirmation } from "./widgets.js";
+import {
+  actions,
+  ask,
+  badge,
+  button,
+  failure,
+  field,
+  form,
+  input,
+  notice,
+  submitButton,
+  typedConfirmation,
+} from "./widgets.js";
 
 /** @import {Context, Fields, Job} from "./types.js" */
 
@@ -28,10 +40,16 @@ function resumeForm(job, act) {
     "details",
     {},
     h("summary", {}, "Change limits"),
-    h("div", { class: "columns" }, field("Memory quota", memory), field("Rows a second, at most", rate, "0 lifts the limit.")),
+    h(
+      "div",
+      { class: "columns" },
+      field("Memory quota", memory),
+      field("Rows a second, at most", rate, "0 lifts the limit."),
+    ),
   );
   const rows = () => (rate.value ? rate.valueAsNumber : undefined);
-  const submit = () => act("Resume", { ...fault?.chosen(), memory_limit: memory.value.trim(), max_rows_per_second: rows() });
+  const submit = () =>
+    act("Resume", { ...fault?.chosen(), memory_limit: memory.value.trim(), max_rows_per_second: rows() });
   return form(submit, fault?.element, limits, actions(submitButton("Resume")));
 }
 
@@ -44,7 +62,16 @@ export function jobPage({ daemon, signal }, job_id) {
   const [target, sealed, ending] = [h("div", { role: "status" }), h("div", { role: "status" }), h("div")];
   const [course, line, charts] = [h("div", { class: "stack" }), h("div"), h("div", { class: "charts" })];
   const [history, tabs] = [new History(), details(job_id, signal)];
-  const body = h("div", { class: "stack", hidden: true }, target, sealed, ending, h("section", { class: "card stack" }, course, line), charts, tabs.element);
+  const body = h(
+    "div",
+    { class: "stack", hidden: true },
+    target,
+    sealed,
+    ending,
+    h("section", { class: "card stack" }, course, line),
+    charts,
+    tabs.element,
+  );
   let stage = "";
   let watching = new AbortController();
 
@@ -52,7 +79,10 @@ export function jobPage({ daemon, signal }, job_id) {
   function follow() {
     watching.abort();
     watching = new AbortController();
-    if (!signal.aborted) watch(job_id, watching.signal, show).catch((error) => fill(Object.assign(body, { hidden: false }), failure(error)));
+    if (!signal.aborted)
+      watch(job_id, watching.signal, show).catch((error) =>
+        fill(Object.assign(body, { hidden: false }), failure(error)),
+      );
   }
 
   /** @type {(method: string, fields?: Fields) => Promise<void>} */
@@ -73,10 +103,17 @@ export function jobPage({ daemon, signal }, job_id) {
   function seal(job) {
     const reason = input({ maxlength: 80 });
     const [typed, go] = typedConfirmation(targetName(job.target), "Seal the target");
-    const effect = h("p", {}, "A seal stops every Redoubt job on this target and refuses later ones. It does not stop TiCDC.");
+    const effect = h(
+      "p",
+      {},
+      "A seal stops every Redoubt job on this target and refuses later ones. It does not stop TiCDC.",
+    );
     ask(signal, `Seal ${targetName(job.target)}?`, [effect, field("Reason", reason), typed], go, async () => {
       const seal = await call("Seal", { job_id, reason: reason.value });
-      fill(sealed, notice("", "The target is sealed.", `By ${seal.sealed_by} at ${clock(seal.seal_time)}. ${seal.reason}`));
+      fill(
+        sealed,
+        notice("", "The target is sealed.", `By ${seal.sealed_by} at ${clock(seal.seal_time)}. ${seal.reason}`),
+      );
     });
   }
 
@@ -110,10 +147,16 @@ export function jobPage({ daemon, signal }, job_id) {
     patch(line, range && stop && timeline(range, tabs.ddls(), stop.tso, (checkpoint ?? range.checkpoint).tso));
     const cards = history.samples.length > 1 ? [history.throughput(), history.memory(job.quota_limit_bytes)] : [];
     const busiest = cards.length && job.state === "running" && job.mode === "apply" ? [busiestTables(job)] : [];
-    patch(charts, [...cards, ...busiest].map((card) => h("section", { class: "card stack tight" }, ...card)));
+    patch(
+      charts,
+      [...cards, ...busiest].map((card) => h("section", { class: "card stack tight" }, ...card)),
+    );
   }
 
   signal.addEventListener("abort", () => watching.abort());
   follow();
-  return [h("div", { class: "heading" }, h("div", {}, h("div", { class: "title" }, title, state), route), buttons), body];
+  return [
+    h("div", { class: "heading" }, h("div", {}, h("div", { class: "title" }, title, state), route), buttons),
+    body,
+  ];
 }

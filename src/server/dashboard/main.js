@@ -29,7 +29,11 @@ function signInPage() {
   };
   document.title = "Sign in · Redoubt";
   const entry = field("Token", secret, "One of the tokens in the daemon's settings. Only this tab keeps it.");
-  return h("div", { class: "card sign-in" }, form(submit, h("h1", {}, "Sign in"), entry, actions(submitButton("Sign in"))));
+  return h(
+    "div",
+    { class: "card sign-in" },
+    form(submit, h("h1", {}, "Sign in"), entry, actions(submitButton("Sign in"))),
+  );
 }
 
 function route() {
@@ -42,7 +46,10 @@ function route() {
     return find("main input").focus();
   }
   const context = { daemon, signal: leave.signal };
-  fill(find("main"), page === "new" ? startPage(context) : page === "jobs" && id ? jobPage(context, id) : jobsPage(context));
+  fill(
+    find("main"),
+    page === "new" ? startPage(context) : page === "jobs" && id ? jobPage(context, id) : jobsPage(context),
+  );
   find("h1").tabIndex = -1;
   find("h1").focus();
 }
@@ -59,7 +66,8 @@ async function greet() {
   const known = daemon !== "locked" && daemon;
   find("#sign-out").hidden = !token.get();
   patch(find("#caller"), known && known.caller !== "anonymous" && `${known.caller} · ${known.role}`);
-  const memory = known && `${bytes(known.memory_reserved_bytes)} of ${bytes(known.memory_limit_bytes)} reserved for jobs`;
+  const memory =
+    known && `${bytes(known.memory_reserved_bytes)} of ${bytes(known.memory_limit_bytes)} reserved for jobs`;
   patch(find("#daemon"), known && `Redoubt ${known.version} · ${memory}`);
   /** @param {typeof before} one */
   const access = (one) => (typeof one === "object" ? one.role : one);

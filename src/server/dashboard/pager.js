@@ -9,14 +9,16 @@ import { button, failure, input } from "./widgets.js";
 /** @typedef {{element: HTMLElement, refresh: () => Promise<void>}} Pager */
 
 /** `filter` is a control to select by, or the label of a search box.
- * @type {(filter: string | HTMLSelectElement, load: (query: string, token: string) => Page | Promise<Page>) => Pager} */
+ * @type {(filter: string | HTMLSelectElement, load: (query: string, token: string) => Page | Promise<Page>) =>
+ *   Pager} */
 export function pager(filter, load) {
   let trail = [{ token: "", before: 0 }];
   /** @type {Page | undefined} */
   let page;
   let latest = 0;
   const [content, extent] = [h("div"), h("span", { class: "muted" })];
-  const control = typeof filter === "string" ? input({ type: "search", placeholder: filter, "aria-label": filter }) : filter;
+  const control =
+    typeof filter === "string" ? input({ type: "search", placeholder: filter, "aria-label": filter }) : filter;
 
   async function refresh() {
     const [mine, { token, before }] = [++latest, trail[trail.length - 1]];
@@ -47,6 +49,8 @@ export function pager(filter, load) {
     if (page?.next) go([...trail, { token: page.next, before: trail[trail.length - 1].before + page.length }]);
   });
   back.hidden = forth.hidden = true;
+  // Within a form, Enter in the search box would submit it.
+  if (control instanceof HTMLInputElement) control.onkeydown = (event) => event.key !== "Enter";
   control.addEventListener("input", () => go(trail.slice(0, 1)));
   return { element: h("div", {}, h("div", { class: "toolbar" }, control, extent, back, forth), content), refresh };
 }
@@ -56,7 +60,12 @@ export function pager(filter, load) {
 export function slice(items, token, size, render) {
   const end = Number(token) + size;
   const shown = items.slice(Number(token), end);
-  return { content: render(shown), length: shown.length, next: end < items.length ? String(end) : "", total: items.length };
+  return {
+    content: render(shown),
+    length: shown.length,
+    next: end < items.length ? String(end) : "",
+    total: items.length,
+  };
 }
 
 /** @param {string} text */

@@ -7,16 +7,23 @@ import { choice, field, input, newId } from "./widgets.js";
 /** @import {Daemon, Fields, Place} from "./types.js" */
 
 /** `name` is empty when the operator gives a URI, for which `entry` holds the fields.
- * @type {(title: string, places: Place[], entry?: HTMLFieldSetElement) => {element: HTMLElement, name: () => string}} */
+ * @type {(title: string, places: Place[], entry?: HTMLFieldSetElement) =>
+ *   {element: HTMLElement, name: () => string}} */
 function picker(title, places, entry) {
   const group = newId();
   const values = [...places.map((place) => place.name), ...(entry ? [""] : [])];
   // Of several targets none is chosen beforehand: the wrong one is too easy to overlook.
-  const radios = values.map((value) => h("input", { type: "radio", name: group, value, required: true, checked: !!value && places.length === 1 }));
+  const radios = values.map((value) =>
+    h("input", { type: "radio", name: group, value, required: true, checked: !!value && places.length === 1 }),
+  );
   const onchange = () => entry && (entry.hidden = entry.disabled = places.length > 0 && !radios[places.length].checked);
-  const options = places.map((place, at) => choice(radios[at], h("strong", {}, place.name), place.description, h("code", {}, place.location)));
+  const options = places.map((place, at) =>
+    choice(radios[at], h("strong", {}, place.name), place.description, h("code", {}, place.location)),
+  );
   const other = entry && places.length > 0 && choice(radios[places.length], `Another ${title.toLowerCase()}`);
-  const none = !values.length && h("p", { class: "notice warn" }, `The daemon's settings name no ${title.toLowerCase()}, and allow no URIs.`);
+  const none =
+    !values.length &&
+    h("p", { class: "notice warn" }, `The daemon's settings name no ${title.toLowerCase()}, and allow no URIs.`);
   onchange();
   return {
     element: h("fieldset", { class: "stack tight", onchange }, h("legend", {}, title), options, other, entry, none),
@@ -28,18 +35,24 @@ function picker(title, places, entry) {
 function withPassword(uri, password) {
   if (!password) return uri;
   const [, user, rest] = /^([^/]+\/\/[^:@/]+)(@.*)$/s.exec(uri) ?? [];
-  if (!user) throw new Error("With a password, the sink URI needs a user and no password of its own: mysql://user@host:3306/");
+  if (!user)
+    throw new Error("With a password, the sink URI needs a user and no password of its own: mysql://user@host:3306/");
   return `${user}:${encodeURIComponent(password)}${rest}`;
 }
 
-/** `request` gives the fields of a StartApply. @type {(daemon: Daemon) => {elements: HTMLElement[], request: () => Fields}} */
+/** `request` gives the fields of a StartApply.
+ * @type {(daemon: Daemon) => {elements: HTMLElement[], request: () => Fields}} */
 export function places(daemon) {
   const storageUri = input({ required: true, placeholder: "s3://bucket/prefix" });
   const sinkUri = input({ required: true, placeholder: "mysql://user@host:3306/?time-zone=UTC" });
   const password = input({ type: "password", autocomplete: "new-password" });
   /** @param {HTMLElement[]} fields */
   const entry = (...fields) => (daemon.allow_uris ? h("fieldset", { class: "stack tight" }, fields) : undefined);
-  const storage = picker("Storage", daemon.storages, entry(field("Storage URI", storageUri, "A file:// path is on the daemon's machine.")));
+  const storage = picker(
+    "Storage",
+    daemon.storages,
+    entry(field("Storage URI", storageUri, "A file:// path is on the daemon's machine.")),
+  );
   const target = picker("Target", daemon.targets, entry(field("Sink URI", sinkUri), field("Password", password)));
 
   const verify = h("input", { type: "checkbox", checked: true });
@@ -67,7 +80,10 @@ export function places(daemon) {
       verify: verify.checked,
       changefeed: changefeed.value.trim(),
       memory_limit: memory.value.trim(),
-      filter: filter.value.split("\n").map((rule) => rule.trim()).filter(Boolean),
+      filter: filter.value
+        .split("\n")
+        .map((rule) => rule.trim())
+        .filter(Boolean),
       max_rows_per_second: rate.valueAsNumber || 0,
     }),
   };

@@ -57,7 +57,8 @@ export function problem(error, method) {
       remedies.map((remedy) => offer(remedy, rivals)),
     );
   });
-  const rest = error.others_omitted > 0 && h("p", { class: "muted" }, `And ${counted(error.others_omitted, "more problem")}.`);
+  const rest =
+    error.others_omitted > 0 && h("p", { class: "muted" }, `And ${counted(error.others_omitted, "more problem")}.`);
   return {
     element: h("div", { class: "stack" }, parts, rest),
     chosen: () => answers.map((answer) => answer()).reduce(merged, {}),

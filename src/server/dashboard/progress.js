@@ -10,18 +10,20 @@ import { bar, facts, notice } from "./widgets.js";
 /** @type {Record<string, string>} */
 export const MODES = { apply: "Recovery", dry_run: "Dry run", verify: "Verification" };
 
-/** Each phase's name, and what a job in it is doing. @type {Record<string, string[]>} */
+/** Each phase's step, and what a job in it is doing. Folding comes between two checks, and so shares their step.
+ * @type {Record<string, string[]>} */
 const PHASES = {
   planning: ["Plan", "Listing the log and connecting"],
   reading: ["Read", "Reading the log"],
-  folding: ["Fold", "Folding each key's changes"],
+  folding: ["Check", "Folding each key's changes"],
   preflight: ["Check", "Checking the target"],
   writing: ["Write", "Writing to the target"],
   verifying: ["Verify", "Reading the rows back"],
 };
 
 /** @param {Job} job */
-export const activity = (job) => (job.state === "queued" ? "Waiting for memory or a turn" : (PHASES[job.phase]?.[1] ?? "Working"));
+export const activity = (job) =>
+  job.state === "queued" ? "Waiting for memory or a turn" : (PHASES[job.phase]?.[1] ?? "Working");
 
 /** Of the current phase, where that can be told. @param {Job} job */
 export function fraction(job) {
@@ -40,13 +42,17 @@ export function elapsed(job) {
 export function verdict(job) {
   const reached = job.report?.reached && point(job.report.reached);
   if (job.state === "succeeded" && job.mode === "dry_run") {
-    return notice("good", "The dry run passed, and nothing was written.", reached && `A recovery would reach ${reached}.`);
+    return notice(
+      "good",
+      "The dry run passed, and nothing was written.",
+      reached && `A recovery would reach ${reached}.`,
+    );
   }
   if (job.state === "succeeded" && job.mode === "verify") {
     return notice("good", "Verification found no difference.", reached && `The log was compared up to ${reached}.`);
   }
   if (job.target_state === "consistent") {
-    const where = reached && `It is as the source was at ${reached}.`;
+    const where = reached && `This job left it as the source was at ${reached}.`;
     return notice(job.state === "succeeded" ? "good" : "", "The target is consistent.", where);
   }
   if (job.target_state === "partial") {
@@ -57,16 +63,19 @@ export function verdict(job) {
 
 /** @param {Job} job */
 function phases(job) {
-  const order = Object.keys(PHASES);
-  const now = job.state === "queued" ? -1 : job.phase === "done" ? order.length : order.indexOf(job.phase);
-  const steps = order.map((phase, at) => {
-    const time = job.report?.phases.find((time) => time.phase === phase);
-    const unused = { writing: job.mode !== "apply", verifying: job.mode === "dry_run" }[phase];
-    if ((unused && at !== now) || (job.state === "succeeded" && !time)) return false;
-    const state = at < now || job.state === "succeeded" ? "done" : at > now ? "" : isActive(job) ? "current" : "stopped";
-    const note = state === "stopped" ? "stopped" : time && !isActive(job) && duration(time.seconds);
-    const attributes = { class: state, "aria-current": state === "current" && "step" };
-    return h("li", attributes, PHASES[phase][0], note && h("small", {}, note));
+  /** @param {string} phase */
+  const stepOf = (phase) => PHASES[phase]?.[0];
+  const order = [...new Set(Object.keys(PHASES).map(stepOf))];
+  const now = job.state === "queued" ? -1 : job.phase === "done" ? order.length : order.indexOf(stepOf(job.phase));
+  const steps = order.map((step, at) => {
+    const times = job.report?.phases.filter((time) => stepOf(time.phase) === step).map((time) => time.seconds) ?? [];
+    const unused = { Write: job.mode !== "apply", Verify: job.mode === "dry_run" }[step];
+    if ((unused && at !== now) || (job.state === "succeeded" && !times.length)) return false;
+    const here = isActive(job) ? "current" : "stopped";
+    const state = at < now || job.state === "succeeded" ? "done" : at === now && here;
+    const took = times.length > 0 && !isActive(job) && duration(times.reduce((sum, seconds) => sum + seconds));
+    const note = state === "stopped" ? "stopped" : took;
+    return h("li", { class: state, "aria-current": state === "current" && "step" }, step, note && h("small", {}, note));
   });
   return h("ol", { class: "steps", "aria-label": "Phases" }, steps);
 }
@@ -76,25 +85,33 @@ export function progress(job) {
   const [part, took, writes] = [fraction(job), elapsed(job), job.mode === "apply"];
   /** @type {(done: number, all: number) => import("./dom.js").Child} */
   const share = (done, all) => (writes ? [count(done), h("small", {}, ` of ${count(all)}`)] : count(all));
-  const left = job.state === "running" && job.eta_seconds !== undefined && `about ${duration(Math.ceil(job.eta_seconds))} left`;
+  const left =
+    job.state === "running" && job.eta_seconds !== undefined && `about ${duration(Math.ceil(job.eta_seconds))} left`;
   const status = [part !== undefined && `${Math.floor(part * 100)}%`, left].filter(Boolean).join(" · ");
   const ddl = job.state === "running" && job.running_ddl;
   return [
     phases(job),
     isActive(job) &&
-      h("div", {}, h("p", { class: "spread" }, h("strong", {}, activity(job)), h("span", {}, status)), bar("This phase", part)),
+      h(
+        "div",
+        {},
+        h("p", { class: "spread" }, h("strong", {}, activity(job)), h("span", {}, status)),
+        bar("This phase", part),
+      ),
     facts(
       [
         ["Changes", share(job.applied_rows, job.total_rows)],
         ["Tables", share(job.tables_done, job.tables_total)],
         ["DDLs", share(job.applied_ddls, job.total_ddls)],
-        ["Log read", bytes(job.bytes_read)],
-        ["Peak memory", bytes(job.quota_peak_bytes)],
+        job.phase === "reading" ? ["Log read", bytes(job.bytes_read)] : ["Peak memory", bytes(job.quota_peak_bytes)],
         ["Time", took === undefined ? "–" : duration(took)],
       ],
       "figures",
     ),
-    ddl && notice("busy", `A DDL has been running for ${duration(ddl.age_seconds)}.`, h("code", { class: "sql" }, ddl.sql)),
+    // A fault that is being retried comes first, and tells why nothing moves.
+    job.state === "running" && job.warnings.length > 0 && notice("warn", "Warning:", job.warnings[0]),
+    ddl &&
+      notice("busy", `A DDL has been running for ${duration(ddl.age_seconds)}.`, h("code", { class: "sql" }, ddl.sql)),
   ];
 }
 

@@ -4,7 +4,8 @@
 // JOB_STATE_NEEDS_INPUT is "needs_input". Integers become numbers, but for a TSO, which needs all 64 bits.
 
 /** @import {Fields} from "./types.js" */
-/** @typedef {{name: string, number: number, type: number, label?: number, type_name?: string, proto3_optional?: boolean}} Field */
+/** @typedef {{name: string, number: number, type: number, label?: number,
+ *   type_name?: string, proto3_optional?: boolean}} Field */
 
 const [DOUBLE, INT32, BOOL, STRING, MESSAGE, ENUM] = [1, 5, 8, 9, 11, 14];
 const [VARINT, FIXED64, DELIMITED] = [0, 1, 2];
@@ -19,7 +20,12 @@ const many = (number, name, type_name) => ({ number, name, type: MESSAGE, label:
 const messages = /** @type {Record<string, Field[]>} */ ({
   Files: [many(1, "files", "File")],
   File: [one(2, "name", STRING), many(4, "messages", "Message"), many(5, "enums", "Enum")],
-  Message: [one(1, "name", STRING), many(2, "fields", "Field"), many(3, "messages", "Message"), many(4, "enums", "Enum")],
+  Message: [
+    one(1, "name", STRING),
+    many(2, "fields", "Field"),
+    many(3, "messages", "Message"),
+    many(4, "enums", "Enum"),
+  ],
   Field: [
     one(1, "name", STRING),
     one(3, "number", INT32),
@@ -86,7 +92,9 @@ export function decode(type, bytes) {
     const tag = Number(varint());
     const wire = tag & 7;
     const raw =
-      wire === VARINT ? varint() : bytes.subarray(skip(wire === DELIMITED ? Number(varint()) : wire === FIXED64 ? 8 : 4), at);
+      wire === VARINT
+        ? varint()
+        : bytes.subarray(skip(wire === DELIMITED ? Number(varint()) : wire === FIXED64 ? 8 : 4), at);
     const field = fields.find((field) => field.number === tag >>> 3);
     if (!field) continue;
     const value = interpret(field, raw);

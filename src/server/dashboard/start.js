@@ -9,7 +9,19 @@ import { places } from "./places.js";
 import { merged, problem } from "./problem.js";
 import { progress, verdict } from "./progress.js";
 import { stopPoint } from "./stop.js";
-import { actions, button, facts, failure, field, form, input, list, notice, submitButton, typedConfirmation } from "./widgets.js";
+import {
+  actions,
+  button,
+  facts,
+  failure,
+  field,
+  form,
+  input,
+  list,
+  notice,
+  submitButton,
+  typedConfirmation,
+} from "./widgets.js";
 
 /** @import {Context, Fields, Job} from "./types.js" */
 
@@ -17,7 +29,10 @@ const STEPS = ["Storage and target", "Stop point", "Dry run", "Confirm"];
 
 /** @param {string} prefix */
 function newJobId(prefix) {
-  const time = new Date().toISOString().replace(/[-:]|\..*/g, "").replace("T", "-");
+  const time = new Date()
+    .toISOString()
+    .replace(/[-:]|\..*/g, "")
+    .replace("T", "-");
   return `${prefix}-${time}-${Math.random().toString(36).slice(2, 6)}`;
 }
 
@@ -47,20 +62,25 @@ function summary(request, checked) {
 export function startPage({ daemon, signal }) {
   document.title = "New recovery · Redoubt";
   const heading = h("div", { class: "heading" }, h("h1", {}, "New recovery"));
-  if (daemon.role !== "operator") return [heading, notice("", "Only an operator can start a job.", `${daemon.caller} is a viewer.`)];
+  if (daemon.role !== "operator")
+    return [heading, notice("", "Only an operator can start a job.", `${daemon.caller} is a viewer.`)];
 
   const [steps, card] = [h("ol", { class: "steps", "aria-label": "Steps" }), h("section", { class: "card stack" })];
   const where = places(daemon);
   let step = new AbortController();
   signal.addEventListener("abort", () => step.abort());
 
-  /** Returns a signal that fires when the step is left. @type {(at: number, title: string, content: HTMLElement) => AbortSignal} */
+  /** Returns a signal that fires when the step is left.
+   * @type {(at: number, title: string, content: HTMLElement) => AbortSignal} */
   function enter(at, title, content) {
     step.abort();
     step = new AbortController();
     if (signal.aborted) step.abort();
     const state = (/** @type {number} */ other) => (other < at ? "done" : other === at && "current");
-    patch(steps, STEPS.map((name, other) => h("li", { class: state(other), "aria-current": other === at && "step" }, name)));
+    patch(
+      steps,
+      STEPS.map((name, other) => h("li", { class: state(other), "aria-current": other === at && "step" }, name)),
+    );
     const caption = h("h2", { tabindex: -1 }, title);
     fill(card, caption, content);
     caption.focus();
@@ -88,7 +108,11 @@ export function startPage({ daemon, signal }) {
       const request = { ...base, until: tso === undefined ? undefined : { tso } };
       return pressed === skip ? confirm(request, back) : dryRun(request, back);
     };
-    const content = form(submit, stop.elements, actions(button("Back", choosePlaces), submitButton("Start the dry run"), skip));
+    const content = form(
+      submit,
+      stop.elements,
+      actions(button("Back", choosePlaces), submitButton("Start the dry run"), skip),
+    );
     content.addEventListener("submit", (event) => (pressed = event.submitter), { capture: true });
     stop.inspect(enter(1, "Where should the recovery stop?", content));
   }
@@ -97,7 +121,10 @@ export function startPage({ daemon, signal }) {
   async function dryRun(request, back) {
     const job_id = newJobId("dry-run");
     await call("StartApply", { ...request, job_id, dry_run: true, verify: false }, step.signal);
-    const [course, result] = [h("div", { class: "stack" }), h("div", { class: "stack" }, actions(button("Back", back)))];
+    const [course, result] = [
+      h("div", { class: "stack" }),
+      h("div", { class: "stack" }, actions(button("Back", back))),
+    ];
     const said = h("div", { role: "status" });
     const left = enter(2, "Checking the log against the target", h("div", { class: "stack" }, course, said, result));
     let ended = "";
@@ -116,7 +143,15 @@ export function startPage({ daemon, signal }) {
       } else {
         const notes = remarks(job, job.report).map(([title, lines]) => notice("warn", title, list(lines)));
         fill(said, verdict(job));
-        fill(result, notes, actions(button("Back", back), button("Continue", () => confirm(request, back, job), "primary"), link));
+        fill(
+          result,
+          notes,
+          actions(
+            button("Back", back),
+            button("Continue", () => confirm(request, back, job), "primary"),
+            link,
+          ),
+        );
       }
     }).catch((error) => fill(said, failure(error)));
   }
@@ -131,9 +166,17 @@ export function startPage({ daemon, signal }) {
       const job = await call("StartApply", { ...request, job_id: id.value.trim() });
       location.hash = `#/jobs/${job.job_id}`;
     };
-    const warning = notice("warn", `This writes to ${name}.`, "Stop the changefeed and every other writer first. The target cannot be used until the job has succeeded.");
+    const warning = notice(
+      "warn",
+      `This writes to ${name}.`,
+      "Stop the changefeed and every other writer first. The target cannot be used until the job has succeeded.",
+    );
     const fields = h("div", { class: "columns" }, field("Job id", id), typed);
-    enter(3, "Start the recovery?", form(submit, summary(request, checked), warning, fields, actions(button("Back", back), go)));
+    enter(
+      3,
+      "Start the recovery?",
+      form(submit, summary(request, checked), warning, fields, actions(button("Back", back), go)),
+    );
   }
 
   choosePlaces();

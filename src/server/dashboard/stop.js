@@ -12,13 +12,16 @@ import { choice, facts, failure, field, input, list, newId, notice, table } from
 
 const SLIDER_STEPS = 1000;
 
-/** A time covers the whole of its millisecond, as it does for the daemon. @type {(text: string, range: Range) => bigint} */
+/** A time covers the whole of its millisecond, as it does for the daemon.
+ * @type {(text: string, range: Range) => bigint} */
 function parsePoint(text, { checkpoint, resolved }) {
-  const [, day, time, zone] = /^(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d(?:\.\d+)?) ?(Z|UTC|[+-]\d\d:\d\d)$/.exec(text) ?? [];
+  const [, day, time, zone] =
+    /^(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d(?:\.\d+)?) ?(Z|UTC|[+-]\d\d:\d\d)$/.exec(text) ?? [];
   const millis = Date.parse(`${day}T${time}${zone?.replace("UTC", "Z")}`);
   // Date.parse takes 30 February for a day in March.
   const isTime = day && !Number.isNaN(millis) && new Date(day).toISOString().startsWith(day);
-  if (!isTime && !/^\d+$/.test(text)) throw new Error("Give a TSO, or a time with its zone, such as 2026-12-20T14:30:00Z.");
+  if (!isTime && !/^\d+$/.test(text))
+    throw new Error("Give a TSO, or a time with its zone, such as 2026-12-20T14:30:00Z.");
   const tso = isTime ? ((BigInt(millis) + 1n) << COUNTER_BITS) - 1n : BigInt(text);
   if (isTime && BigInt(millis) === resolved.tso >> COUNTER_BITS) return resolved.tso;
   if (tso < checkpoint.tso) throw new Error("That is before the log's checkpoint.");
@@ -35,7 +38,12 @@ export function stopPoint(log, { changefeed, range }) {
   const name = newId();
   const [atEnd, earlier] = [h("input", { type: "radio", name, checked: true }), h("input", { type: "radio", name })];
   const typed = input({ placeholder: "2026-12-20T14:30:00Z" });
-  const slider = h("input", { type: "range", max: SLIDER_STEPS, value: SLIDER_STEPS, "aria-label": "Stop point on the timeline" });
+  const slider = h("input", {
+    type: "range",
+    max: SLIDER_STEPS,
+    value: SLIDER_STEPS,
+    "aria-label": "Stop point on the timeline",
+  });
   const [summary, line, reading, outcome] = [h("div"), h("div"), h("div"), h("p", { role: "status" })];
   const entry = field("Time or TSO", typed, "All that committed up to and including this point is replayed.");
   const until = () => (atEnd.checked ? undefined : parsePoint(typed.value.trim(), range));
@@ -55,7 +63,9 @@ export function stopPoint(log, { changefeed, range }) {
     slider.ariaValueText = tsoTime(stop);
     patch(line, timeline(range, found?.ddls ?? [], stop, stop));
     const changes = found?.tables.reduce((sum, one) => sum + one.inserts + one.updates + one.deletes, 0) ?? 0;
-    const figures = found ? [count(changes), count(found.tables.length), count(found.ddls.length), bytes(found.size_bytes)] : [];
+    const figures = found
+      ? [count(changes), count(found.tables.length), count(found.ddls.length), bytes(found.size_bytes)]
+      : [];
     /** @type {[string, string][]} */
     const pairs = ["Changes", "Tables", "DDLs", "Size"].map((title, at) => [title, figures[at] ?? "–"]);
     patch(summary, facts([["Changefeed", changefeed], ...pairs], "figures"));
@@ -75,14 +85,19 @@ export function stopPoint(log, { changefeed, range }) {
   /** @param {Ddl} ddl */
   const row = (ddl) => {
     const before = ddl.position.tso - 1n;
-    const pick = before >= range.checkpoint.tso && h("button", { type: "button", value: String(before) }, "Stop before");
+    const pick =
+      before >= range.checkpoint.tso && h("button", { type: "button", value: String(before) }, "Stop before");
     return [committed(ddl), statement(ddl.sql), pick];
   };
   /** @param {Ddl[]} ddls */
-  const render = (ddls) => (ddls.length ? table(["Committed", "Statement", "#Stop point"], ddls.map(row)) : empty("No such DDL."));
+  const render = (ddls) =>
+    ddls.length ? table(["Committed", "Statement", "#Stop point"], ddls.map(row)) : empty("No such DDL.");
   const ddls = pager("Find a statement", (query, token) => slice(matching(found?.ddls ?? [], query), token, 8, render));
   ddls.element.className = "framed";
-  ddls.element.addEventListener("click", ({ target }) => target instanceof HTMLButtonElement && target.value && choose(target.value));
+  ddls.element.addEventListener(
+    "click",
+    ({ target }) => target instanceof HTMLButtonElement && target.value && choose(target.value),
+  );
 
   /** @param {AbortSignal} signal */
   async function inspect(signal) {
@@ -106,5 +121,9 @@ export function stopPoint(log, { changefeed, range }) {
     choice(atEnd, "The end of the log", "Recovers all that the log holds."),
     choice(earlier, "An earlier point", "Drag the handle, type a point, or stop before a DDL."),
   );
-  return { elements: [summary, h("div", { class: "scrubber" }, slider, line), choices, entry, outcome, reading], until, inspect };
+  return {
+    elements: [summary, h("div", { class: "scrubber" }, slider, line), choices, entry, outcome, reading],
+    until,
+    inspect,
+  };
 }

@@ -20,13 +20,21 @@ export function timeline(range, ddls, stop, filled) {
   const x = (tso) => `${(place(range, tso) * 100).toFixed(2)}%`;
   const marks = new Map(ddls.map((ddl) => [Math.round(place(range, ddl.position.tso) * STEPS), ddl]));
   const mark = (/** @type {Ddl} */ { position: { tso }, sql }) =>
-    svg("circle", { class: tso > stop ? "ddl later" : "ddl", cx: x(tso), cy: 7, r: 4.5 }, svg("title", {}, `${tsoTime(tso)}\n${sql.slice(0, 300)}`));
+    svg(
+      "circle",
+      { class: tso > stop ? "ddl later" : "ddl", cx: x(tso), cy: 7, r: 4.5 },
+      svg("title", {}, `${tsoTime(tso)}\n${sql.slice(0, 300)}`),
+    );
   /** @type {(name: string, tso: bigint) => HTMLElement} */
   const end = (name, tso) => h("small", {}, h("strong", {}, name), h("span", {}, tsoTime(tso)));
   return [
     svg(
       "svg",
-      { class: "timeline", role: "img", "aria-label": `Timeline with ${counted(ddls.length, "DDL")}, stopping at ${tsoTime(stop)}` },
+      {
+        class: "timeline",
+        role: "img",
+        "aria-label": `Timeline with ${counted(ddls.length, "DDL")}, stopping at ${tsoTime(stop)}`,
+      },
       svg("rect", { class: "track", y: 18, width: "100%", height: 8, rx: 4 }),
       svg("rect", { class: "filled", y: 18, width: x(filled), height: 8, rx: 4 }),
       [...marks.values()].map(mark),
@@ -36,7 +44,7 @@ export function timeline(range, ddls, stop, filled) {
       "div",
       { class: "spread ends" },
       end("Checkpoint", range.checkpoint.tso),
-      ddls.length > 0 && h("small", { class: "legend" }, "DDL"),
+      ddls.length > 0 && h("small", { class: "legend" }, "Dots are DDLs"),
       end("End of the log", range.resolved.tso),
     ),
   ];

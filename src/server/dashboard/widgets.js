@@ -26,17 +26,28 @@ export const badge = (state) => h("span", { class: `badge ${TONES[state] ?? ""}`
 export const button = (label, onclick, kind) => h("button", { type: "button", class: kind, onclick }, label);
 
 /** @type {(tone: string, title: string, ...body: Child[]) => HTMLElement} */
-export const notice = (tone, title, ...body) => h("div", { class: `notice ${tone}` }, h("strong", {}, title), " ", ...body);
+export const notice = (tone, title, ...body) =>
+  h("div", { class: `notice ${tone}` }, h("strong", {}, title), " ", ...body);
 
 /** @param {unknown} error */
-export const failure = (error) => h("p", { class: "notice bad" }, error instanceof Error ? error.message : String(error));
+export const failure = (error) =>
+  h("p", { class: "notice bad" }, error instanceof Error ? error.message : String(error));
 
 /** @param {string[]} lines */
-export const list = (lines) => h("ul", { class: "lines" }, lines.map((line) => h("li", {}, line)));
+export const list = (lines) =>
+  h(
+    "ul",
+    { class: "lines" },
+    lines.map((line) => h("li", {}, line)),
+  );
 
 /** Leaves out what has no value. @type {(pairs: [string, Child][], kind?: string) => HTMLElement} */
 export const facts = (pairs, kind = "facts") =>
-  h("dl", { class: kind }, pairs.map(([name, value]) => !!value && h("div", {}, h("dt", {}, name), h("dd", {}, value))));
+  h(
+    "dl",
+    { class: kind },
+    pairs.map(([name, value]) => !!value && h("div", {}, h("dt", {}, name), h("dd", {}, value))),
+  );
 
 /** @type {(label: string, value: number | undefined) => HTMLElement} */
 export const bar = (label, value) => h("progress", { max: 1, value: value?.toFixed(3), "aria-label": label });
@@ -46,7 +57,11 @@ export function table(headings, rows) {
   const columns = headings.map((text) => ({ name: text.replace("#", ""), class: text[0] === "#" && "number" }));
   /** @param {Child[]} cells */
   const row = (cells) =>
-    h("tr", {}, columns.map((column, at) => h("td", { class: column.class, "data-name": column.name }, cells[at])));
+    h(
+      "tr",
+      {},
+      columns.map((column, at) => h("td", { class: column.class, "data-name": column.name }, cells[at])),
+    );
   const head = columns.map((column) => h("th", { scope: "col", class: column.class }, column.name));
   return h("table", {}, h("thead", {}, h("tr", {}, head)), h("tbody", {}, rows.map(row)));
 }
@@ -66,9 +81,20 @@ export function field(label, control, hint) {
   return h("div", { class: "field" }, h("label", { for: control.id }, label), control, note);
 }
 
-/** A radio button or a checkbox with its words. @type {(control: HTMLInputElement, title: Child, ...notes: Child[]) => HTMLElement} */
+/** A radio button or a checkbox with its words.
+ * @type {(control: HTMLInputElement, title: Child, ...notes: Child[]) => HTMLElement} */
 export const choice = (control, title, ...notes) =>
-  h("label", { class: "choice" }, control, h("span", {}, title, notes.map((note) => !!note && h("small", {}, note))));
+  h(
+    "label",
+    { class: "choice" },
+    control,
+    h(
+      "span",
+      {},
+      title,
+      notes.map((note) => !!note && h("small", {}, note)),
+    ),
+  );
 
 /** Runs `submit` once at a time, and shows its error above the last child, which holds the buttons.
  * @type {(submit: () => unknown, ...children: Child[]) => HTMLFormElement} */
@@ -97,7 +123,8 @@ export const submitButton = (label, kind = "primary") => h("button", { type: "su
 /** @param {Child[]} children */
 export const actions = (...children) => h("div", { class: "actions" }, ...children);
 
-/** A button that stays off until `name` has been typed. @type {(name: string, label: string) => [HTMLElement, HTMLElement]} */
+/** A button that stays off until `name` has been typed.
+ * @type {(name: string, label: string) => [HTMLElement, HTMLElement]} */
 export function typedConfirmation(name, label) {
   const go = submitButton(label, "danger");
   const typed = input({ oninput: () => (go.disabled = typed.value.trim() !== name) });
@@ -145,5 +172,13 @@ export function tabs(panels, onselect) {
   });
   select(0);
   const strip = h("div", { role: "tablist" }, buttons);
-  return { element: h("section", { class: "card flush" }, strip, panels.map(([, panel]) => panel)), buttons };
+  return {
+    element: h(
+      "section",
+      { class: "card flush" },
+      strip,
+      panels.map(([, panel]) => panel),
+    ),
+    buttons,
+  };
 }

@@ -1,0 +1,110 @@
+//! The dashboard in a real Chromium, against the real daemon and MariaDB.
+//!
+//! Each test lays out a log and a target, and plays the scenario of its name from `scenarios.mjs`.
+
+mod stage;
+
+use redoubt_kit::log::{Ddl, Generation, Log, Table, ts};
+use redoubt_kit::workload::{Kind, Spec, Workload};
+use redoubt_kit::{quote_name, row};
+use serde_json::json;
+use stage::Stage;
+
+const MINUTE: u64 = 60_000;
+const SEATS: i64 = 300;
+
+/// Fills `shop.seats`, renames a guest, creates `shop.notes`, and then truncates the seats by mistake.
+fn shop() -> Stage {
+    let stage = Stage::new();
+    let seats = Table::new("shop", "seats", 104, "id INT PRIMARY KEY, holder VARCHAR(20)");
+    let notes = Table::new("shop", "notes", 106, "id INT PRIMARY KEY");
+    stage.server.exec(&seats.create_sql());
+    let mut log = Log::create(stage.log_dir(), Generation::V2);
+    (1..=SEATS).for_each(|id| log.insert(ts(MINUTE), &seats, &row![id, "guest"]));
+    log.update(ts(2 * MINUTE), &seats, &row![1, "guest"], &row![1, "ann"]);
+    log.ddl(ts(4 * MINUTE), &Ddl::create_table(&notes, &notes.create_table_sql()));
+    log.insert(ts(5 * MINUTE), &notes, &row![7]);
+    log.ddl(ts(8 * MINUTE), &Ddl::truncate(&seats, 108));
+    log.insert(ts(9 * MINUTE), &seats.with_id(108), &row![1, "late"]);
+    log.finish(ts(0), ts(10 * MINUTE));
+    stage
+}
+
+#[track_caller]
+fn assert_shop_at_the_end(stage: &Stage) {
+    assert_eq!(stage.server.lines("SELECT * FROM shop.seats"), ["1\tlate"]);
+    assert_eq!(stage.server.lines("SELECT * FROM shop.notes"), ["7"]);
+}
+
+#[test]
+fn a_guided_start_by_keyboard_stops_before_a_ddl() {
+    let mut stage = shop();
+    stage.play("guidedStart", json!({ "truncated": ts(8 * MINUTE).to_string() }));
+    assert_eq!(stage.server.number("SELECT COUNT(*) FROM shop.seats"), SEATS as u64);
+    assert_eq!(stage.server.lines("SELECT holder FROM shop.seats WHERE id = 1"), ["ann"]);
+    assert_eq!(stage.server.lines("SELECT * FROM shop.notes"), ["7"]);
+}
+
+#[test]
+fn uris_wrong_input_and_a_refused_dry_run_on_a_phone() {
+    let mut stage = shop();
+    stage.play("phone", json!({}));
+    assert_shop_at_the_end(&stage);
+}
+
+#[test]
+fn a_job_is_resumed_with_a_remedy_cancelled_and_followed_through_a_restart() {
+    let mut stage = shop();
+    stage.play("liveJob", json!({}));
+    assert_shop_at_the_end(&stage);
+}
+
+#[test]
+fn a_token_is_asked_for_and_a_viewer_only_looks() {
+    let mut stage = shop();
+    stage.settings += "[tokens.on-call]\nrole = 'operator'\ntoken = 'operator-token'\n";
+    stage.settings += "[tokens.wall]\nrole = 'viewer'\ntoken = 'viewer-token'\n";
+    stage.play("tokens", json!({}));
+    assert_shop_at_the_end(&stage);
+}
+
+#[test]
+fn markup_in_names_and_sql_stays_text() {
+    let mut stage = Stage::new();
+    let (name, comment) = ("<img src=x onerror=alert(1)>\"'&amp;", "</code><script>alert(2)</script>");
+    let table = Table::new("<b>shop", name, 104, "id INT PRIMARY KEY");
+    stage.server.exec(&table.create_sql());
+    let mut log = Log::create(stage.log_dir(), Generation::V2);
+    let sql = format!("ALTER TABLE {} COMMENT '{comment}'", quote_name(name));
+    log.insert(ts(1), &table, &row![1]);
+    log.ddl(ts(2), &Ddl::alter(Ddl::COMMENT, &table, &sql));
+    log.ddl(ts(3), &Ddl::alter(250, &table, "<svg onload=alert(3)>"));
+    log.finish(ts(0), ts(4));
+    stage.play("markup", json!({ "table": format!("<b>shop.{name}"), "quoted": table.sql_name(), "ddl": sql }));
+    assert_eq!(stage.server.lines(&format!("SELECT * FROM {}", table.sql_name())), ["1\t5"]);
+}
+
+#[test]
+fn ten_thousand_tables_and_ddls_are_paged_and_searched() {
+    let mut stage = Stage::new();
+    stage.server.exec("CREATE DATABASE wide");
+    let mut log = Log::create(stage.log_dir(), Generation::V2);
+    for number in 0..10_000 {
+        let table = Table::new("wide", &format!("t{number:05}"), 1000 + number as i64, "id INT PRIMARY KEY");
+        log.ddl(ts(2 * number + 1), &Ddl::create_table(&table, &table.create_table_sql()));
+        log.insert(ts(2 * number + 2), &table, &row![1]);
+    }
+    log.finish(ts(0), ts(MINUTE));
+    stage.play("manyTables", json!({}));
+}
+
+#[test]
+#[ignore = "takes the picture for the docs"]
+fn portrait() {
+    let mut stage = Stage::new();
+    let workload = Workload::generate(&Spec { ddls: 4, ..Spec::new(Kind::Orders, 300_000) });
+    workload.load_target(&stage.server);
+    stage.storage = workload.uri();
+    stage.play("portrait", json!({}));
+    workload.assert_recovered(&stage.server);
+}

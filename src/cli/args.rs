@@ -255,7 +255,7 @@ pub struct Start {
     #[arg(long, value_name = "NAME")]
     pub target: Option<String>,
     /// An id of your own, which makes the command safe to repeat
-    #[arg(long, value_name = "ID")]
+    #[arg(long, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub job_id: Option<String>,
     /// A label for `jobs list`; may be repeated
     #[arg(long = "label", value_name = "NAME=VALUE")]

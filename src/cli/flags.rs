@@ -160,7 +160,12 @@ pub fn pairs<K: std::str::FromStr + Ord>(field: &str, form: &str, texts: &[Strin
     Ok(pairs)
 }
 
+/// An empty file is what a failed export leaves. Taken for no rules, it would replay every table.
 pub fn read(field: &str, path: &Path) -> Result<String> {
-    std::fs::read_to_string(path)
-        .map_err(|error| Error::invalid(field, format_args!("cannot read {}: {error}", path.display())))
+    let text = std::fs::read_to_string(path)
+        .map_err(|error| Error::invalid(field, format_args!("cannot read {}: {error}", path.display())))?;
+    if text.trim_start_matches('\u{feff}').trim().is_empty() {
+        return Err(Error::invalid(field, format_args!("{} is empty", path.display())));
+    }
+    Ok(text)
 }

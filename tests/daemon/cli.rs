@@ -94,6 +94,7 @@ fn wrong_flags_exit_1_name_the_cause_and_repeat_no_password() {
         (&["--override", "everything"], "chain-break"),
         (&["--replace-ddl", "DROP TABLE t"], "TS=SQL"),
         (&["--config", "/no/such/file"], "/no/such/file"),
+        (&["--config", "/dev/null"], "/dev/null is empty"),
         (&["--filter", "@/no/such/rules"], "/no/such/rules"),
         (&["--dry-run", "--verify-only"], "cannot be used with"),
     ] {

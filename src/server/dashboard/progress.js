@@ -84,7 +84,10 @@ function phases(job) {
 export function progress(job) {
   const [part, took, writes] = [fraction(job), elapsed(job), job.mode === "apply"];
   /** @type {(done: number, all: number) => import("./dom.js").Child} */
-  const share = (done, all) => (writes ? [count(done), h("small", {}, ` of ${count(all)}`)] : count(all));
+  const share = (done, all) => {
+    if (all === 0 && ["waiting", "planning", "reading"].includes(job.phase)) return "–";
+    return writes ? [count(done), h("small", {}, ` of ${count(all)}`)] : count(all);
+  };
   const left =
     job.state === "running" && job.eta_seconds !== undefined && `about ${duration(Math.ceil(job.eta_seconds))} left`;
   const status = [part !== undefined && `${Math.floor(part * 100)}%`, left].filter(Boolean).join(" · ");

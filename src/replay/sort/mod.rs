@@ -14,6 +14,9 @@ use crate::work::Workshop;
 
 /// A key with more versions than this is not worth sampling in full.
 pub const SAMPLED_VERSIONS: usize = 16;
+/// A small run is sorted within the processor's cache. Runs grow as they become many, which keeps the merge narrow.
+const FIRST_RUN_BYTES: usize = 4 << 20;
+const RUNS_PER_GROWTH: usize = 4;
 const OFFSET_BITS: u128 = u32::MAX as u128;
 
 /// Sorted entries, in blocks that each know their first rank.
@@ -80,7 +83,8 @@ impl Sorter {
             self.runs.push(alone.finish()?);
             return Ok(());
         }
-        if self.arena.len() + size > self.arena.capacity() || self.index.len() == self.index.capacity() {
+        let run_bytes = self.arena.capacity().min(FIRST_RUN_BYTES * (1 + self.runs.len() / RUNS_PER_GROWTH));
+        if self.arena.len() + size > run_bytes || self.index.len() == self.index.capacity() {
             self.flush()?;
         }
         self.index.push(entry::rank(fields.segment, fields.key) | self.arena.len() as u128);

@@ -113,7 +113,7 @@ async fn run(
     let mut findings = job.findings();
     let entries = unit::trusted_entries(&stored, &mut findings);
     let scripts = script::scripts(plan, session).await?;
-    let sources = Sources { plan, scripts: &scripts, stored: &stored, catalog: &catalog };
+    let sources = Sources { plan, scripts: &scripts, stored: &stored, catalog: &catalog, segments: &sorted.segments };
     let states = standing::find(&sources, session, &mut findings).await?;
     let units = Situation { plan, states: &states, entries: &entries, catalog: &catalog }
         .units(&mut sorted, &mut findings)

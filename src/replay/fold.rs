@@ -14,12 +14,14 @@ use super::sample::{History, Picker, Samples};
 use super::sort::entry::{Fields, OLD_KEPT, OLD_PARTIAL, PUTS, REMOVES, STUB, Version};
 use super::sort::merge::Slice;
 use super::store::Store;
-use crate::change::Layout;
+use crate::change::{Column, Family, Layout};
 use crate::error::Result;
 use crate::work::Workshop;
 
 /// How many of a segment's gaps are listed.
 const GAPS_LISTED: usize = 10;
+/// A keyless row is looked up by all its values, which have to fit in a statement.
+const LONGEST_SAMPLED_KEYLESS_ROW: usize = 16 << 10;
 
 /// How to fold one segment.
 #[derive(Clone, Copy, Debug, Default)]
@@ -155,6 +157,8 @@ struct Key {
     /// For a keyless row: the copies removed and put in this turn, by file, and the sum of the turns before.
     by_file: Vec<(u32, i64, i64)>,
     net: i64,
+    /// The same sum for the turns up to the floor, counting no copy that may be a repeat.
+    settled_net: i64,
 }
 
 struct Folder<'a> {
@@ -200,7 +204,8 @@ impl Folder<'_> {
         let key = &mut self.key;
         entry.key.clone_into(&mut key.bytes);
         key.hash = xxh3_64(entry.key);
-        (key.before, key.turn, key.net) = (None, Turn { version: entry.version, ..Turn::default() }, 0);
+        (key.before, key.turn) = (None, Turn { version: entry.version, ..Turn::default() });
+        (key.net, key.settled_net) = (0, 0);
         key.history = (self.rule.sample && !self.rule.keyless && self.picker.wants(key.hash)).then(History::default);
         if self.rule.keyless {
             key.decide(false, entry, if entry.has(PUTS) { entry.new } else { entry.old });
@@ -307,6 +312,7 @@ impl Folder<'_> {
         });
         if commit <= self.rule.floor {
             self.flaws.last_settled = self.flaws.last_settled.max(commit);
+            self.key.settled_net += most.1 - sums.0;
         } else if commit <= self.rules.stop {
             let (removed, put) = if self.rule.merge_repeats { most } else { sums };
             self.key.net += put - removed;
@@ -338,8 +344,20 @@ impl Folder<'_> {
         }
         if let Some(history) = &key.history {
             self.picker.add(key.hash, place, outcome, history);
+        } else if key.settled_net > 0 && key.net >= 0 && self.can_sample_whole_row() {
+            // The ledger says that a copy was added, and nothing since removes one.
+            self.picker.add(key.hash, None, Outcome { present: true, ..outcome }, &History::default());
         }
         Ok(())
+    }
+
+    fn can_sample_whole_row(&self) -> bool {
+        // A document may be spelled differently on the target.
+        let is_plain = |column: &Column| !matches!(column.family, Family::Json | Family::Vector);
+        self.rule.sample
+            && self.picker.wants(self.key.hash)
+            && self.key.image.len() <= LONGEST_SAMPLED_KEYLESS_ROW
+            && self.rules.layouts[self.key.layout as usize].columns.iter().all(is_plain)
     }
 
     fn end_segment(&mut self) -> Result<()> {

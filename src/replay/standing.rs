@@ -9,6 +9,7 @@ use super::overrides::Guard;
 use super::plan::{Plan, Step, Treatment, WHOLE, with_ways_past};
 use super::report::DdlOutcome;
 use super::script::Script;
+use super::split::Segment;
 use crate::change::TableName;
 use crate::ddl::{Action, Clause};
 use crate::error::{Code, Error, Result};
@@ -16,7 +17,7 @@ use crate::ledger::Stored;
 use crate::ledger::once::{self, Mark};
 use crate::ledger::ticdc::{Reached, SinkPositions};
 use crate::target::Session;
-use crate::target::catalog::Catalog;
+use crate::target::catalog::{self, Catalog};
 
 /// The live sink records under this id the DDLs that make, drop or rename things.
 const PSEUDO_TABLE: i64 = 0;
@@ -59,6 +60,7 @@ pub struct Sources<'a> {
     pub scripts: &'a [Script],
     pub stored: &'a Stored,
     pub catalog: &'a Catalog,
+    pub segments: &'a [Segment],
 }
 
 /// One state for each step of the plan.
@@ -241,23 +243,29 @@ async fn check_marks(
     findings: &mut Findings<'_>,
 ) -> Result<()> {
     let mut later = Names::default();
-    for ((step, script), record) in sources.plan.steps.iter().zip(sources.scripts).zip(records).rev() {
-        let ran_as_logged =
-            sources.stored.marks.get(&(step.commit, step.part)) == Some(&Mark::Ran) && script.notes.is_empty();
-        if ran_as_logged
-            && !later.meets(&step.names)
-            && evidence::of(step, sources.catalog, session).await? == Evidence::Pending
-        {
-            findings.refuse(stale(format!(
-                "the ledger says that {} has run, and the target does not have it",
-                step.describe()
-            )));
+    for (at, (step, record)) in sources.plan.steps.iter().zip(records).enumerate().rev() {
+        let ran = sources.stored.marks.get(&(step.commit, step.part)) == Some(&Mark::Ran);
+        if ran && !later.meets(&step.names) && is_missing(sources, at, session).await? {
+            let step = step.describe();
+            findings.refuse(stale(format!("the ledger says that {step} has run, and the target does not have it")));
         }
         if !matches!(record, Record::Silent | Record::Settled(State::Pending)) {
             later.add(step);
         }
     }
     Ok(())
+}
+
+async fn is_missing(sources: &Sources<'_>, at: usize, session: &mut Session) -> Result<bool> {
+    let step = &sources.plan.steps[at];
+    if let Action::Truncate(name) = &step.statement.action
+        && let Some(table) = sources.catalog.table(name)
+    {
+        let refilled = sources.segments.iter().any(|segment| segment.opened_by == Some(at));
+        return Ok(!refilled && !catalog::is_empty(session, &table.name).await?);
+    }
+    // A rewrite may have dropped the very clause that would be looked for.
+    Ok(sources.scripts[at].notes.is_empty() && evidence::of(step, sources.catalog, session).await? == Evidence::Pending)
 }
 
 pub fn stale(cause: String) -> Error {

@@ -245,6 +245,10 @@ pub async fn parts(session: &mut Session, table: &TableName) -> Result<Parts> {
     Ok(parts)
 }
 
+pub async fn is_empty(session: &mut Session, table: &TableName) -> Result<bool> {
+    Ok(session.rows(&format!("reading {table}"), format!("SELECT 1 FROM {} LIMIT 1", table.quoted())).await?.is_empty())
+}
+
 /// The name of every schema, table and view.
 pub async fn names(session: &mut Session) -> Result<Vec<TableName>> {
     let sql = format!(

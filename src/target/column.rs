@@ -263,6 +263,10 @@ impl Column {
             Kind::DateTime { .. } | Kind::Timestamp { .. } | Kind::Time { .. } if text.contains(&b'.') => {
                 trim_end(trim_end(text, b'0'), b'.').into()
             }
+            Kind::Json => match serde_json::from_slice::<serde_json::Value>(text) {
+                Ok(document) => document.to_string().into_bytes().into(),
+                Err(_) => text.into(),
+            },
             _ => text.into(),
         }
     }

@@ -86,6 +86,22 @@ fn a_definition_restored_from_a_backup_is_noticed_too() {
 }
 
 #[test]
+fn a_restore_is_noticed_without_keys_to_sample() {
+    let ticks = Table::new("app", "ticks", 101, "word VARCHAR(9)");
+    let server = any_server();
+    for (case, restore) in [
+        (Case::new(|log| log.insert(ts(1), &ticks, &row!["tick"])), "DELETE FROM app.ticks"),
+        (Case::new(|log| log.ddl(ts(1), &Ddl::truncate(&t(), 102))), "INSERT INTO app.t VALUES (1, 0)"),
+    ] {
+        server.clear();
+        server.exec(&(t().create_sql() + &ticks.create_sql()));
+        (0..2).for_each(|_| assert!(case.apply(&server).run().status.success()));
+        server.exec(restore);
+        case.assert_refused(&server, &["stale-ledger"]);
+    }
+}
+
+#[test]
 fn a_target_that_was_written_to_since_the_interruption_is_not_resumed() {
     let (case, server) = (Case::updating(40), any_server());
     seed(&server, 40);

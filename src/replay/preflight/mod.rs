@@ -162,11 +162,10 @@ impl Preflight<'_> {
         if fresh || self.entries.contains_key(name) {
             return Ok(());
         }
-        if let Some(table) = self.catalog.table(name).filter(|_| unit.current && !unit.segment.tally.removes) {
-            let any = format!("SELECT 1 FROM {} LIMIT 1", table.name.quoted());
-            if session.rows("looking at a table without a key", any).await?.is_empty() {
-                return Ok(());
-            }
+        if let Some(table) = self.catalog.table(name).filter(|_| unit.current && !unit.segment.tally.removes)
+            && catalog::is_empty(session, &table.name).await?
+        {
+            return Ok(());
         }
         let cause =
             format!("{name} has no key, so there is no telling which of its logged changes the target has already");

@@ -111,7 +111,7 @@ fn main() {
         time(what, image_bytes, || {
             for batch in images.chunks(5000) {
                 let mut renderer = Renderer::new(&bound, &zone, method, 16 << 20, 1 << 20);
-                batch.iter().for_each(|image| renderer.put(0, image, 1));
+                batch.iter().for_each(|image| renderer.put(0, image));
                 black_box(renderer.finish());
             }
         });

@@ -22,6 +22,8 @@ pub struct Claim<'a> {
     pub found: Vec<(Tso, u64)>,
     /// DDLs whose marks are not to be believed.
     pub forgotten: Vec<Tso>,
+    /// Tables whose entries are not to be believed.
+    pub disowned: Vec<&'a TableName>,
 }
 
 impl Claim<'_> {
@@ -60,6 +62,8 @@ impl Claim<'_> {
         let log = quoted(&run.log);
         let forget = |ts| format!("DELETE FROM redoubt.ddl WHERE log = {log} AND commit_ts = {ts}");
         let mut statements: Vec<String> = self.forgotten.iter().map(forget).collect();
+        statements
+            .extend(self.disowned.iter().map(|name| format!("DELETE FROM redoubt.progress WHERE {}", is_row(name))));
         let mut insert = |head: &str, rows: Vec<String>| {
             statements.extend(rows.chunks(ROWS_PER_STATEMENT).map(|rows| format!("{head} ({})", rows.join("),("))));
         };

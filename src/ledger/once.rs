@@ -4,7 +4,7 @@
 //! packet, so the server does both even if the client is gone. If the mark still says "started" once that session has
 //! ended, the fingerprint tells whether the DDL ran. On TiDB a tag in the text finds its job.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -175,10 +175,15 @@ async fn attempt(
     }
     let connection = slot.connection().await?;
     *sent = Some(intent);
+    let sent_at = Instant::now();
     let outcome = tokio::select! {
         outcome = connection.execute_without_timeout(&packet) => outcome,
         fault = lost(watcher, session) => Err(fault),
     };
+    if sent_at.elapsed() >= WATCH_EVERY {
+        // The watcher may have been dropped between a question and its answer.
+        watcher.reset();
+    }
     match outcome {
         Ok(()) if marked => Ok(Ending::Ran),
         Ok(()) => write_mark(slot, ddl.key, ddl.mark).await.map(|()| Ending::Ran),

@@ -111,7 +111,7 @@ async fn run(
     let bookkeeping = names.len() as u64 * BYTES_PER_TABLE + catalog.column_count() as u64 * BYTES_PER_COLUMN;
     let _reserved = job.shop.reserve_bookkeeping("the list of tables", bookkeeping)?;
     let mut findings = job.findings();
-    let entries = unit::trusted_entries(&stored, &mut findings);
+    let entries = unit::trusted_entries(&stored, &catalog, &session.target, &mut findings);
     let scripts = script::scripts(plan, session).await?;
     let sources = Sources { plan, scripts: &scripts, stored: &stored, catalog: &catalog, segments: &sorted.segments };
     let states = standing::find(&sources, session, &mut findings).await?;
@@ -135,7 +135,7 @@ async fn run(
     };
     let Cleared { ready, later, zone, zone_is_known } =
         preflight.run(units, session, &mut findings).instrument(span).await?;
-    if claims {
+    if claims || job.syncpoint.is_some() {
         check_ledger(&stored, session, &mut findings).await?;
     }
     findings.conclude()?;
@@ -161,7 +161,9 @@ async fn run(
         let found = unrecorded.map(|(step, _)| (step.commit, step.part)).collect();
         let entries = claimed(job, plan, (&names, &entries), writing.run.id, &zone_name);
         let wanted = &|name: &TableName, entry: &Entry| concern.includes(name, entry);
-        Claim { read: &stored, wanted, entries, found, forgotten }.take(session, &mut control).await?;
+        let disowned =
+            stored.entries.keys().filter(|name| job.disregard_ledger && !entries.contains_key(*name)).collect();
+        Claim { read: &stored, wanted, entries, found, forgotten, disowned }.take(session, &mut control).await?;
     }
     if writes {
         job.progress.edit(|report| report.target_state = TargetState::Partial);

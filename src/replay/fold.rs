@@ -329,8 +329,10 @@ impl Folder<'_> {
         let place = if self.rule.keyless {
             (outcome.present, outcome.copies) = (key.net > 0, key.net.unsigned_abs() as u32);
             identity = key.net as u64;
-            let list = if outcome.present { &mut self.additions } else { &mut self.outcomes };
-            (key.net != 0).then(|| list.push(outcome)).transpose()?
+            // Each added copy is an outcome of its own, so that batches can be sized by their outcomes.
+            let added =
+                (0..key.net).try_fold(None, |_, _| self.additions.push(Outcome { copies: 1, ..outcome }).map(Some))?;
+            if key.net < 0 { Some(self.outcomes.push(outcome)?) } else { added }
         } else if key.turn.version.0 > self.rule.floor {
             // The same version gives its new image before the stop, and its old one after.
             identity = identity << 1 | u64::from(key.decided_at > self.rules.stop);

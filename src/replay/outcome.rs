@@ -16,7 +16,7 @@ pub struct Outcome<'a> {
     /// Otherwise the row is gone, and only the key cells of the image matter.
     pub present: bool,
     pub layout: u32,
-    /// How many equal rows of a keyless table come or go. Otherwise 1.
+    /// How many equal rows of a keyless table go. Otherwise 1.
     pub copies: u32,
     pub image: &'a [u8],
 }

@@ -299,7 +299,8 @@ fn replacement(logged: &[Step], sql: &str, wishes: &Wishes<'_>) -> Vec<Step> {
     let statements = parsed.unwrap_or_else(unparsed);
     let last = statements.len() - 1;
     let steps = statements.into_iter().enumerate().map(|(at, statement)| Step {
-        part: if at == last { WHOLE } else { at as u64 + 1 },
+        // By its text, so that an amended statement does not inherit the mark of the one that stood in its place.
+        part: if at == last { WHOLE } else { xxh3_64_with_seed(&statement.sql, at as u64) | 1 },
         stands_for: logged.iter().map(|step| step.part).collect(),
         treatment: Treatment::Replace,
         statement,

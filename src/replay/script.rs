@@ -50,15 +50,20 @@ pub async fn scripts(plan: &Plan, session: &mut Session) -> Result<Vec<Script>> 
 }
 
 /// The columns that give existing rows the time at which the step runs.
-pub fn clock_columns(step: &Step) -> impl Iterator<Item = &str> {
+fn clock_columns(step: &Step) -> impl Iterator<Item = &str> {
     step.clauses().iter().filter_map(|clause| match clause {
         Clause::AddColumn { name, clock_default: true } => Some(name.as_str()),
         _ => None,
     })
 }
 
+/// A column whose value in existing rows the log does not hold.
+pub fn guessed_column(step: &Step) -> Option<&str> {
+    clock_columns(step).next().filter(|_| logged_clock(step, Offset::UTC).is_none())
+}
+
 /// The instant that the source gave to existing rows, if the log holds it.
-pub fn logged_clock(step: &Step, offset: Offset) -> Option<Timestamp> {
+fn logged_clock(step: &Step, offset: Offset) -> Option<Timestamp> {
     let is_clock = |name: &str| clock_columns(step).any(|column| column.to_lowercase() == name.to_lowercase());
     let filled =
         step.filled_columns.iter().filter(|column| is_clock(&column.name)).max_by_key(|column| column.value.len())?;

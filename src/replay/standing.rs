@@ -79,7 +79,9 @@ pub async fn find(sources: &Sources<'_>, session: &mut Session, findings: &mut F
         if !done && passed.meets(&step.names) {
             *record = Record::Settled(FOUND);
         }
-        if matches!(record, Record::Settled(State::Done { .. }) | Record::Lost | Record::Doubtful) {
+        // A run with a filter alters a schema without waiting for the tables that it leaves out.
+        let waited_for_all = !matches!(step.statement.action, Action::AlterSchema(_));
+        if waited_for_all && matches!(record, Record::Settled(State::Done { .. }) | Record::Lost | Record::Doubtful) {
             passed.add(step);
         }
     }
@@ -111,10 +113,10 @@ pub async fn find(sources: &Sources<'_>, session: &mut Session, findings: &mut F
                 )
             }
         };
-        let changed_the_target = matches!(state, State::Done { outcome: DdlOutcome::AlreadyApplied, .. });
-        if at >= sources.plan.due && changed_the_target && !step.names.is_empty() {
-            let cause =
-                format!("the target has run {}, which lies after the stop point and cannot be undone", step.describe());
+        let passed = state.is_done() || state == State::Pass(DdlOutcome::AlreadyApplied);
+        if at >= sources.plan.due && passed && !step.names.is_empty() {
+            let step_text = step.describe();
+            let cause = format!("the target is past {step_text}, which lies after the stop point and cannot be undone");
             let next = format!("Stop at {} or later, or restore the target from a backup.", step.commit);
             findings.refuse(Error::new(Code::TargetMismatch, cause, next));
         }

@@ -6,15 +6,20 @@ use std::sync::Arc;
 use super::fold::{self, Folded, Rule, Rules};
 use super::job::{Findings, Job, Mode};
 use super::overrides::Guard;
-use super::plan::Plan;
+use super::plan::{Plan, Treatment};
 use super::progress::Phase;
+use super::script;
 use super::sort::merge;
 use super::split::{Segment, Sorted};
 use super::standing::{State, stale};
 use crate::change::{Layout, TableName, Tso};
+use crate::ddl::Clause;
 use crate::error::{Code, Error, Result};
 use crate::ledger::{Entry, Stored, Watermark};
+use crate::target::Target;
 use crate::target::catalog::Catalog;
+use crate::target::column::Kind;
+use crate::target::zone::Zone;
 
 /// A segment that the target may still lack part of.
 pub struct Unit {
@@ -29,6 +34,8 @@ pub struct Unit {
     pub resumed: bool,
     /// Changes that the log leaves out on purpose can separate its versions.
     pub has_gaps: bool,
+    /// Its first old images may rightly differ from the target's rows.
+    pub may_differ: bool,
 }
 
 impl Unit {
@@ -48,8 +55,21 @@ impl Unit {
 }
 
 /// Drops the entries that other logs left, and refuses those that this log does not continue.
-pub fn trusted_entries(stored: &Stored, findings: &mut Findings<'_>) -> HashMap<TableName, Entry> {
-    let job = findings.job;
+pub fn trusted_entries(
+    stored: &Stored,
+    catalog: &Catalog,
+    target: &Target,
+    findings: &mut Findings<'_>,
+) -> HashMap<TableName, Entry> {
+    let (job, stated) = (findings.job, target.uri.time_zone.clone().map(Zone::new));
+    let in_another_zone = |name: &TableName, entry: &Entry| {
+        let mut columns = catalog.table(name).into_iter().flat_map(|table| &table.columns);
+        columns.any(|column| matches!(column.kind, Kind::Timestamp { .. }))
+            && stated
+                .as_ref()
+                .zip(Zone::named(&entry.time_zone))
+                .is_some_and(|(now, then)| !now.agrees_with(&then, entry.stop.time()))
+    };
     let mut trusted = HashMap::new();
     for (name, entry) in stored.entries.iter().filter(|_| !job.disregard_ledger) {
         let Entry { log, applied, .. } = entry;
@@ -65,6 +85,8 @@ pub fn trusted_entries(stored: &Stored, findings: &mut Findings<'_>) -> HashMap<
             format!("the ledger has {name} at {applied}, and this log starts only at {}", job.range.checkpoint)
         } else if entry.event_rules != job.filter.event_rules_digest() {
             format!("the ledger's progress for {name} was made with other event filters")
+        } else if in_another_zone(name, entry) {
+            format!("the ledger's progress for {name} was made with another time-zone, {}", entry.time_zone)
         } else {
             trusted.insert(name.clone(), entry.clone());
             continue;
@@ -90,7 +112,17 @@ impl Situation<'_> {
         self.state(segment.closed_by).is_some_and(State::is_done)
     }
 
-    fn unit(&self, job: &Job, segment: &Segment, layout: &Layout) -> Unit {
+    /// Whether the rows that the segment starts from are on the target already, behind DDLs that only alter them.
+    fn starts_from_todays_rows(&self, segment: &Segment) -> bool {
+        let moves_rows = |clause: &Clause| matches!(clause, Clause::Exchange { .. } | Clause::RenameTo(_));
+        let earlier = self.plan.barriers(&segment.name).into_iter().take_while(|&at| Some(at) <= segment.opened_by);
+        earlier.filter(|&at| !self.states[at].is_done()).map(|at| &self.plan.steps[at]).all(|step| {
+            step.treatment == Treatment::Run && !step.clauses().is_empty() && !step.clauses().iter().any(moves_rows)
+        })
+    }
+
+    /// `guessed` are the columns that a DDL fills with a time that the log lacks.
+    fn unit(&self, job: &Job, segment: &Segment, layout: &Layout, is_first: bool, guessed: &HashSet<String>) -> Unit {
         let (name, stop) = (&segment.name, self.plan.stop);
         let current = self.state(segment.opened_by).is_none_or(State::is_done)
             && self.state(segment.closed_by) != Some(State::Asked);
@@ -104,9 +136,13 @@ impl Situation<'_> {
             Some(entry) => entry.applied.min(stop).0,
         };
         let merge_repeats = job.overrules(&Guard::KeylessRepeats.of(name));
+        let sample = job.mode != Mode::Verify && (current || is_first && self.starts_from_todays_rows(segment));
+        let after_gaps = job.filter.event_rules_digest() != 0 || job.overrules(&Guard::ChainBreak.of(name));
+        let has_guess = || layout.columns.iter().any(|column| guessed.contains(&column.name.to_lowercase()));
         Unit {
             segment: segment.clone(),
-            rule: Rule { floor, keyless, merge_repeats, sample: current && job.mode != Mode::Verify },
+            rule: Rule { floor, keyless, merge_repeats, sample },
+            may_differ: segment.opened_by.is_some() && (after_gaps || has_guess()),
             folded: Folded::default(),
             current,
             watermark: Watermark {
@@ -122,10 +158,21 @@ impl Situation<'_> {
     pub async fn units(&self, sorted: &mut Sorted, findings: &mut Findings<'_>) -> Result<Vec<Unit>> {
         let job = findings.job;
         let wanted = |segment: &&Segment| !segment.tally.layouts.is_empty() && !self.is_superseded(segment);
-        let unit = |segment: &Segment| self.unit(job, segment, &sorted.layouts[segment.tally.layouts[0] as usize]);
+        let guessed = self.plan.due_steps().iter().filter_map(script::guessed_column).map(str::to_lowercase).collect();
+        let mut seen = HashSet::new();
+        let unit = |segment: &Segment| {
+            let layout = &sorted.layouts[segment.tally.layouts[0] as usize];
+            self.unit(job, segment, layout, seen.insert(segment.name.clone()), &guessed)
+        };
+        for segment in sorted.segments.iter().filter(|segment| job.verify && self.is_superseded(segment)) {
+            let name = &segment.name;
+            job.progress.warn(format!(
+                "rows of {name} from before a DDL that had already run are not read back; `redoubt verify` does that"
+            ));
+        }
         let mut units: Vec<Unit> = sorted.segments.iter().filter(wanted).map(unit).collect();
         fold_all(job, &mut units, sorted, self.plan.stop).await?;
-        let mut seen = HashSet::new();
+        seen.clear();
         for unit in &mut units {
             let first_of_its_table = seen.insert(unit.name().clone());
             unit.watermark.digest = unit.folded.digest;

@@ -100,21 +100,19 @@ impl<'a> Renderer<'a> {
     }
 
     #[inline]
-    pub fn put(&mut self, layout: u32, image: &[u8], copies: u32) {
+    pub fn put(&mut self, layout: u32, image: &[u8]) {
         let position = self.bound.position(layout);
         let binding = &self.bound.bindings[position];
-        self.rendered.rows_put += u64::from(copies);
+        self.rendered.rows_put += 1;
         if self.method.existing == Existing::Delete {
             self.delete(binding, image, 1);
         }
-        for _ in 0..copies {
-            if self.method.load_data {
-                self.put_line(position, image);
-            } else if longest_text(binding, image) / 2 > self.statement_bytes {
-                self.put_large(binding, image);
-            } else {
-                self.put_tuple(position, image);
-            }
+        if self.method.load_data {
+            self.put_line(position, image);
+        } else if longest_text(binding, image) / 2 > self.statement_bytes {
+            self.put_large(binding, image);
+        } else {
+            self.put_tuple(position, image);
         }
     }
 

@@ -51,6 +51,13 @@ impl Zone {
         self.is_utc
     }
 
+    /// Whether the two have the same offset in every season of the year before `time`.
+    pub fn agrees_with(&self, other: &Self, time: Timestamp) -> bool {
+        let seasons =
+            (0..4).filter_map(|quarters| time.checked_sub(jiff::SignedDuration::from_hours(quarters * 91 * 24)).ok());
+        seasons.into_iter().all(|time| self.offset_at(time) == other.offset_at(time))
+    }
+
     pub fn offset_at(&self, time: Timestamp) -> Offset {
         self.zone.to_offset(time)
     }

@@ -168,3 +168,62 @@ fn a_rate_limit_cuts_the_work_into_small_batches() {
     assert!(second_batch.fired());
     assert_eq!(server.number("SELECT SUM(n) FROM app.t"), 40);
 }
+
+#[test]
+fn an_overruled_ledger_is_true_afterwards_so_a_retry_repeats_no_ddl() {
+    let [a, b] = [("a", 101), ("b", 102)].map(|(name, id)| Table::new("app", name, id, "id INT PRIMARY KEY"));
+    let server = any_server();
+    seed(&server, 1);
+    server.exec(&(a.create_sql() + &b.create_sql() + "INSERT INTO app.a VALUES (1)"));
+    Case::updating(1).apply(&server).run().assert_success();
+    let dir = scratch_dir();
+    let mut log = Log::create(dir.path(), Generation::Ticdc857);
+    let spare = a.renamed("app", "spare");
+    let pairs = [(&a, &spare), (&b, &b.renamed("app", "a")), (&spare, &a.renamed("app", "b"))];
+    Ddl::rename(log.generation, &pairs).iter().for_each(|ddl| log.ddl(END + 20, ddl));
+    log.finish(END + 10, END + 30);
+    for _ in 0..2 {
+        redoubt().apply(&log.uri(), &server.uri()).args(["--override", "stale-ledger"]).run().assert_success();
+        assert_eq!(rows(&server, "b"), ["1"]);
+    }
+}
+
+#[test]
+fn a_run_with_a_filter_leaves_the_other_tables_ddls_to_do() {
+    let other = Table::new("app", "other", 101, "id INT PRIMARY KEY");
+    let case = Case::new(|log| {
+        log.ddl(ts(1), &Ddl::truncate(&t(), 102));
+        let mut alter = Ddl::create_schema("app", "ALTER DATABASE app CHARACTER SET utf8mb4");
+        alter.kind = 26;
+        log.ddl(ts(2), &alter);
+        log.insert(ts(3), &other, &row![1]);
+    });
+    let server = any_server();
+    seed(&server, 2);
+    server.exec(&other.create_sql());
+    case.apply(&server).args(["--filter", "app.other"]).run().assert_success();
+    assert_eq!(rows(&server, "t").len(), 2);
+    case.apply(&server).run().assert_success();
+    assert!(rows(&server, "t").is_empty());
+}
+
+#[test]
+fn an_amended_replacement_runs_each_new_statement() {
+    let case = Case::new(|log| log.ddl(ts(1), &Ddl::alter(Ddl::ADD_INDEX, &t(), "ALTER TABLE t ADD INDEX i (n)")));
+    let server = any_server();
+    seed(&server, 1);
+    let replacing = |sql: &str| case.apply(&server).args(["--replace-ddl", &format!("{}={sql}", ts(1))]).run();
+    replacing("ALTER TABLE t ADD a INT DEFAULT 1; ALTER TABLE t DROP nothing").assert_refused(&["nothing"]);
+    replacing("ALTER TABLE t ADD b INT DEFAULT 2; ALTER TABLE t ADD c INT DEFAULT 3").assert_success();
+    assert_eq!(rows(&server, "t"), ["1 0 1 2 3"]);
+}
+
+#[test]
+fn a_sealed_target_gets_no_syncpoint() {
+    let (case, server) = (Case::updating(1), any_server());
+    seed(&server, 1);
+    case.apply(&server).run().assert_success();
+    ledger(&server, &["seal"]).assert_success();
+    case.apply(&server).arg("--syncpoint").run().assert_refused(&["sealed"]);
+    assert!(server.lines("SHOW DATABASES LIKE 'tidb_cdc'").is_empty());
+}

@@ -5,6 +5,7 @@ mod ledger;
 mod logs;
 mod preflight;
 mod time;
+mod tls;
 mod until;
 mod values;
 mod verify;

@@ -1,6 +1,6 @@
 //! Targets that differ from the source, each with its refusal and its way past, and healthy ones that must pass.
 
-use redoubt_kit::log::{Table, ts};
+use redoubt_kit::log::{Ddl, Table, ts};
 use redoubt_kit::{Flavour, Server, on_each_flavour, row};
 
 use crate::{Case, any_server, assert_harmless, report, rows, seed, t};
@@ -161,4 +161,31 @@ fn a_target_that_cannot_be_reached_or_entered_is_named_without_its_password() {
             case.apply_to(&format!("mysql://root:hush-hush@{address}/")).args(["--retry-deadline", "200ms"]).run();
         assert!(!output.assert_refused(&[address, word]).mentions("hush"));
     }
+}
+
+#[test]
+fn a_table_whose_first_event_is_a_ddl_is_sampled_after_it() {
+    let case = Case::new(|log| {
+        log.ddl(ts(1), &Ddl::alter(Ddl::ADD_INDEX, &t(), "ALTER TABLE t ADD INDEX i (n)"));
+        log.update(ts(2), &t(), &row![1, 5], &row![1, 6]);
+    });
+    let server = any_server();
+    seed(&server, 1);
+    case.apply(&server).run().assert_refused(&["after the DDL", "target-rows:app.t"]);
+    assert_eq!(rows(&server, "t"), ["1 0"]);
+}
+
+#[test]
+fn four_connections_are_enough() {
+    let tables: Vec<Table> =
+        (0..20).map(|n| Table::new("app", &format!("t{n}"), 100 + n, "id INT PRIMARY KEY")).collect();
+    let case = Case::new(|log| {
+        tables.iter().for_each(|table| log.insert(ts(1), table, &row![1]));
+        log.ddl(ts(2), &Ddl::truncate(&tables[0], 200));
+    });
+    let server = any_server();
+    server.exec(&tables.iter().map(Table::create_sql).collect::<String>());
+    server.exec("CREATE USER few WITH MAX_USER_CONNECTIONS 4; GRANT ALL ON app.* TO few; GRANT ALL ON redoubt.* TO few; GRANT SELECT ON tidb_cdc.* TO few");
+    case.apply_to(&format!("mysql://few@{}/", server.address())).arg("--verify").run().assert_success();
+    assert_eq!([rows(&server, "t0").len(), rows(&server, "t19").len()], [0, 1]);
 }

@@ -1,9 +1,9 @@
 //! A TIMESTAMP keeps its instant, and the zone is stated or confirmed, never assumed.
 
-use redoubt_kit::log::{Table, ts};
+use redoubt_kit::log::{Ddl, Table, ts};
 use redoubt_kit::{Server, on_each_flavour, row};
 
-use crate::{Case, any_server, assert_harmless, report};
+use crate::{Case, any_server, assert_harmless, report, seed};
 
 fn visits() -> Table {
     Table::new("app", "visits", 100, "id INT PRIMARY KEY, at TIMESTAMP(3) NULL, n INT")
@@ -61,4 +61,33 @@ fn a_named_zone_follows_daylight_saving_and_its_repeated_hour_is_reported() {
         assert!(warnings.contains("repeated hour") && warnings.contains("app.visits.at"), "{warnings}");
         assert_eq!(in_utc(server), ["2026-01-15 11:00:00.250", "2026-07-15 10:00:00.000", "2026-10-25 00:30:00.000"]);
     });
+}
+
+#[test]
+fn rows_written_in_a_wrong_zone_are_written_again_in_the_right_one() {
+    let case = Case::new(|log| log.insert(ts(1), &visits(), &row![1, "2026-06-01 12:00:00.000", 0]));
+    let (server, overrides) = (any_server(), ["--override", "stale-ledger", "--override", "target-rows"]);
+    let tokyo = server.uri_with("time-zone=Asia/Tokyo");
+    server.exec(&visits().create_sql());
+    case.apply(&server).run().assert_success();
+    case.apply_to(&tokyo).args(&overrides[2..]).run().assert_refused(&["another time-zone", "stale-ledger"]);
+    case.apply_to(&tokyo).args(overrides).run().assert_success();
+    assert_eq!(in_utc(&server), ["2026-06-01 03:00:00.000"]);
+}
+
+#[test]
+fn a_default_time_that_the_log_lacks_does_not_make_the_rows_look_foreign() {
+    let wider = Table::new("app", "t", 100, "id INT PRIMARY KEY, n INT, made DATETIME");
+    let case = Case::new(|log| {
+        log.ddl(
+            ts(1),
+            &Ddl::alter(Ddl::ADD_COLUMN, &wider, "ALTER TABLE t ADD made DATETIME DEFAULT CURRENT_TIMESTAMP"),
+        );
+        log.update(ts(2), &wider, &row![1, 0, "2026-12-20 08:59:58"], &row![1, 1, "2026-12-20 08:59:58"]);
+    });
+    let server = any_server();
+    seed(&server, 1);
+    case.apply(&server).args(["--until", &ts(1).to_string()]).run().assert_success();
+    case.apply(&server).run().assert_success();
+    assert_eq!(server.lines("SELECT n, made FROM app.t"), ["1\t2026-12-20 08:59:58"]);
 }

@@ -51,3 +51,15 @@ fn a_ddl_that_has_run_cannot_be_undone() {
     case.apply(&server).args(["--until", &ts(1).to_string()]).run().assert_refused(&["TRUNCATE", "cannot be undone"]);
     assert!(rows(&server, "t").is_empty());
 }
+
+#[test]
+fn rows_behind_a_skipped_ddl_are_not_left_in_place_by_going_back() {
+    let case = Case::new(|log| {
+        log.ddl(ts(2), &Ddl::alter(Ddl::ADD_INDEX, &t(), "ALTER TABLE t ADD INDEX i (n)"));
+        log.insert(ts(3), &t(), &row![1, 0]);
+    });
+    let server = any_server();
+    seed(&server, 0);
+    case.apply(&server).args(["--skip-ddl", &ts(2).to_string()]).run().assert_success();
+    case.apply(&server).args(["--until", &ts(1).to_string()]).run().assert_refused(&["cannot be undone"]);
+}

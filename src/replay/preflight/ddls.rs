@@ -1,7 +1,5 @@
 //! Has the target parse each DDL before anything is written, and warns of what a DDL cannot restore.
 
-use jiff::tz::Offset;
-
 use super::Preflight;
 use crate::ddl::{Action, Flavor};
 use crate::error::{Code, Error, Result};
@@ -20,9 +18,7 @@ pub async fn check(preflight: &Preflight<'_>, session: &mut Session, findings: &
     let flavor = session.target.flavor;
     for ((step, script), state) in preflight.plan.due_steps().iter().zip(preflight.scripts).zip(preflight.states) {
         let (Some(sql), State::Pending | State::Again) = (&script.sql, state) else { continue };
-        if let Some(column) =
-            script::clock_columns(step).next().filter(|_| script::logged_clock(step, Offset::UTC).is_none())
-        {
+        if let Some(column) = script::guessed_column(step) {
             findings.job.progress.warn(format!(
                 "the log lacks the time that the source gave to existing rows in the new column {column}, so they get the \
                  commit time of {}",

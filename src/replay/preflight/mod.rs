@@ -67,8 +67,12 @@ pub async fn across_sessions<I: Send, T: Send, F: Future<Output = Result<(Sessio
         .chain(std::iter::repeat_with(|| target.session()))
         .take(items.len().div_ceil(4).clamp(1, SESSIONS));
     let (items, check) = (&Mutex::new(items), &check);
-    let work = |mut session: Session| async move {
+    let work = |(number, mut session): (usize, Session)| async move {
         let mut results = Vec::new();
+        // The others can do it all if the target has no room for this one.
+        if number > 0 && session.connection().await.is_err() {
+            return Ok((session, results));
+        }
         loop {
             let Some(item) = lock(items).next() else { return Ok::<_, Error>((session, results)) };
             let (back, result) = check(session, item).await?;
@@ -77,7 +81,8 @@ pub async fn across_sessions<I: Send, T: Send, F: Future<Output = Result<(Sessio
         }
     };
     let mut all = Vec::new();
-    for (mut used, results) in try_join_all(sessions.map(work).collect::<Vec<_>>()).await?.into_iter().rev() {
+    for (mut used, results) in try_join_all(sessions.enumerate().map(work).collect::<Vec<_>>()).await?.into_iter().rev()
+    {
         std::mem::swap(session, &mut used);
         used.close().await;
         all.extend(results);
@@ -86,7 +91,7 @@ pub async fn across_sessions<I: Send, T: Send, F: Future<Output = Result<(Sessio
 }
 
 /// Pairs each unit with its table, and checks that the table and all its rows suit each other.
-pub async fn bind(
+async fn bind(
     units: Vec<Unit>,
     catalog: &Catalog,
     layouts: &[Arc<Layout>],
@@ -110,6 +115,21 @@ pub async fn bind(
         }
     }
     fit::check(ready, target.max_packet, zone, findings).await
+}
+
+/// The checks for units whose DDL has just run.
+pub async fn after_ddl(
+    job: &Job,
+    units: Vec<Unit>,
+    layouts: &[Arc<Layout>],
+    zone: &Zone,
+    session: &mut Session,
+) -> Result<Vec<Arc<Ready>>> {
+    let catalog = Catalog::load(session, &units.iter().map(|unit| unit.name().clone()).collect()).await?;
+    let mut findings = job.findings();
+    let ready = bind(units, &catalog, layouts, (&session.target, zone), &mut findings).await?;
+    rows::sample(&ready, zone, session).await?.judge(zone, None, &mut findings);
+    findings.conclude().map(|()| ready)
 }
 
 impl Preflight<'_> {

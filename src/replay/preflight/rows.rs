@@ -107,7 +107,7 @@ async fn sample_table(ready: &Ready, zone: &Zone, session: &mut Session) -> Resu
                 }
                 Some(Likeness::ButForOffset(seconds)) => *tally.offsets.entry(seconds).or_default() += 1,
                 _ if settled(sample) => tally.unsettled += u64::from(found.is_some() || sample.outcome.present),
-                _ if unit.has_gaps => {}
+                _ if unit.has_gaps || unit.may_differ => {}
                 Some(Likeness::None) => tally.foreign += u64::from(!sample.incomplete),
                 // An interrupted run may have deleted rows that it had yet to insert again.
                 None if sample.ever_absent || unit.resumed => {}

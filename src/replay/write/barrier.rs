@@ -10,7 +10,7 @@ use super::Writing;
 use crate::change::Layout;
 use crate::ddl::Action;
 use crate::error::{Code, Error, Result};
-use crate::ledger::fence::{DDL_SLOT, Slot};
+use crate::ledger::fence::Slot;
 use crate::ledger::once::{self, Ending, Mark};
 use crate::replay::plan::{Plan, Step, Treatment, with_ways_past};
 use crate::replay::preflight::{self, Ready};
@@ -39,13 +39,13 @@ impl Writing {
         course: &Course<'_>,
         ready: Vec<Arc<Ready>>,
         later: Vec<Unit>,
+        mut slot: Slot,
         session: &mut Session,
     ) -> Result<Vec<Arc<Ready>>> {
         let mut waiting: HashMap<Option<usize>, Vec<Unit>> = HashMap::new();
         later.into_iter().for_each(|unit| waiting.entry(unit.segment.opened_by).or_default().push(unit));
         let mut to_verify: HashMap<Option<usize>, Vec<Arc<Ready>>> = HashMap::new();
         self.admit(ready, &mut to_verify);
-        let mut slot = self.run.slot(DDL_SLOT);
         for (at, step) in course.plan.due_steps().iter().enumerate().filter(|(at, _)| !course.states[*at].is_done()) {
             self.until(|queue| !queue.blocks(at)).await;
             self.verify(to_verify.remove(&Some(at)).unwrap_or_default(), session).await?;
@@ -56,11 +56,8 @@ impl Writing {
                 self.job.progress.table(self.tables[name], |table| table.finish(step.commit.previous()));
             }
             if let Some(units) = waiting.remove(&Some(at)) {
-                let catalog = Catalog::load(session, &units.iter().map(|unit| unit.name().clone()).collect()).await?;
-                let mut findings = self.job.findings();
-                let ready =
-                    preflight::bind(units, &catalog, course.layouts, (&self.target, &self.zone), &mut findings).await?;
-                findings.conclude().map_err(|error| error.at(format_args!("after the DDL at {}", step.commit)))?;
+                let ready = preflight::after_ddl(&self.job, units, course.layouts, &self.zone, session).await;
+                let ready = ready.map_err(|error| error.at(format_args!("after the DDL at {}", step.commit)))?;
                 self.admit(ready, &mut to_verify);
             }
         }

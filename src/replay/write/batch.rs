@@ -113,7 +113,7 @@ impl Writing {
                 Renderer::new(bound, &writing.zone, method, writing.target.max_packet, batch.bytes as usize);
             unit.folded.outcomes.for_each(batch.places, |outcome| {
                 match outcome.present {
-                    true => renderer.put(outcome.layout, outcome.image, outcome.copies),
+                    true => renderer.put(outcome.layout, outcome.image),
                     false => renderer.remove(outcome.layout, outcome.image, outcome.copies),
                 }
                 Ok(())

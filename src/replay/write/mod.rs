@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 pub use barrier::Course;
+use futures_util::future::join_all;
 use pace::{COPIES_OF_A_BATCH, Limits, Pace};
 use queue::{Batch, Queue};
 use tokio::sync::watch;
@@ -25,7 +26,7 @@ use super::verify;
 use crate::change::{TableName, Tso};
 use crate::ddl::Flavor;
 use crate::error::Result;
-use crate::ledger::fence::{FIRST_WRITER_SLOT, Run, Slot};
+use crate::ledger::fence::{DDL_SLOT, FIRST_WRITER_SLOT, Run, Slot};
 use crate::ledger::once;
 use crate::sync::lock;
 use crate::target::zone::Zone;
@@ -88,10 +89,21 @@ impl Writing {
         session: &mut Session,
     ) -> Result<()> {
         let units = ready.iter().map(|ready| &ready.unit).chain(&later);
-        let span = self.job.progress.enter(Phase::Writing, units.map(|unit| unit.remaining().count() as u64).sum());
+        let outcomes = units.map(|unit| unit.remaining().count() as u64).sum();
+        let span = self.job.progress.enter(Phase::Writing, outcomes);
+        let mut slots: Vec<Slot> = (FIRST_WRITER_SLOT..self.run.slots).map(|number| self.run.slot(number)).collect();
+        let mut ddl_slot = self.run.slot(DDL_SLOT);
+        // The job cannot do without these two, so under a limit on connections they get theirs first. Whoever uses
+        // them meets any fault again, and deals with it.
+        let has_ddls = !course.states[..course.plan.due].iter().all(|state| state.is_done());
+        let essential =
+            [(&mut ddl_slot, has_ddls), (&mut slots[0], outcomes > 0)].into_iter().filter(|(_, needed)| *needed);
+        join_all(essential.map(|(slot, _)| slot.connection()).collect::<Vec<_>>()).await;
         let mut writers = JoinSet::new();
-        for number in 0..self.run.slots - FIRST_WRITER_SLOT {
-            writers.spawn(self.job.shop.track(self.clone().writer(number, course.plan.stop)).instrument(span.clone()));
+        for (number, slot) in slots.into_iter().enumerate() {
+            writers.spawn(
+                self.job.shop.track(self.clone().writer(number, slot, course.plan.stop)).instrument(span.clone()),
+            );
         }
         let rows = async {
             while let Some(ended) = writers.join_next().await {
@@ -99,7 +111,8 @@ impl Writing {
             }
             Ok(())
         };
-        let (to_verify, ()) = tokio::try_join!(self.advance(course, ready, later, session).instrument(span), rows)?;
+        let (to_verify, ()) =
+            tokio::try_join!(self.advance(course, ready, later, ddl_slot, session).instrument(span), rows)?;
         if self.job.verify {
             let span = self
                 .job
@@ -140,9 +153,8 @@ impl Writing {
         let _ = self.changed.subscribe().wait_for(|()| holds(&lock(&self.queue))).await.map(drop);
     }
 
-    async fn writer(self: Arc<Self>, number: u32, stop: Tso) -> Result<()> {
-        let mut slot = self.run.slot(FIRST_WRITER_SLOT + number);
-        let wanted = |queue: &Queue| (number as usize) < lock(&self.pace).connections && queue.choose().is_some();
+    async fn writer(self: Arc<Self>, number: usize, mut slot: Slot, stop: Tso) -> Result<()> {
+        let wanted = |queue: &Queue| number < lock(&self.pace).connections && queue.choose().is_some();
         loop {
             self.until(|queue| queue.is_finished() || wanted(queue)).await;
             if lock(&self.queue).is_finished() {
@@ -151,7 +163,7 @@ impl Writing {
             }
             // It connects before it takes a batch, so that it holds none if the target has no room for it.
             if number > 0 && !slot.is_connected() && slot.connection().await.is_err_and(|fault| fault.is_crowding()) {
-                lock(&self.pace).crowded(number as usize);
+                lock(&self.pace).crowded(number);
                 continue;
             }
             let (rows, bytes) = lock(&self.pace).batch();

@@ -6,14 +6,14 @@ use super::fence::Slot;
 use super::once::{self, Mark};
 use super::{DOING, Entry, READ_PROGRESS, READ_STATE, Stored, Watermark, entry, is_row};
 use crate::change::{TableName, Tso};
-use crate::error::{Code, Error, Result};
+use crate::error::Result;
 use crate::target::literal::quoted;
 use crate::target::{Fault, Session};
 
 const ROWS_PER_STATEMENT: usize = 200;
 
 pub struct Claim<'a> {
-    /// What the decisions were based on. The claim fails if that has changed.
+    /// What the decisions were based on. Nothing is taken if that has changed.
     pub read: &'a Stored,
     /// The test with which it was read.
     pub wanted: &'a (dyn Fn(&TableName, &Entry) -> bool + Sync),
@@ -27,37 +27,37 @@ pub struct Claim<'a> {
 }
 
 impl Claim<'_> {
-    pub async fn take(&self, session: &mut Session, control: &mut Slot) -> Result<()> {
+    /// Returns false, having taken nothing, if the ledger is no longer as it was read.
+    pub async fn take(&self, session: &mut Session, control: &mut Slot) -> Result<bool> {
         if !self.read.exists {
             super::create(session).await?;
         }
         let mut attempts = session.target.retry.begin();
-        while let Err(fault) = self.attempt(control).await {
+        loop {
+            let fault = match self.attempt(control).await {
+                Ok(taken) => return Ok(taken),
+                Err(fault) => fault,
+            };
             control.roll_back(fault.code().is_some()).await;
             fault.retry(DOING, &mut attempts).await.map_err(|error| super::explained(error, session))?;
         }
-        Ok(())
     }
 
-    async fn attempt(&self, control: &mut Slot) -> Result<(), Fault> {
+    async fn attempt(&self, control: &mut Slot) -> Result<bool, Fault> {
         let run = control.run.clone();
         let connection = control.connection().await?;
-        // The one row of `state` makes claims, seals and clears take turns.
-        let state = connection.row(format!("BEGIN; {READ_STATE} FOR UPDATE")).await?;
+        // The one row of `state` makes claims, seals and clears take turns. Until a claim commits nobody can find its
+        // session, so the server has to end that itself if this machine is lost.
+        let state = connection.row(format!("SET SESSION wait_timeout = 15; BEGIN; {READ_STATE} FOR UPDATE")).await?;
         let mut entries = BTreeMap::new();
         let keep = |row| entries.extend(Some(entry(&row)).filter(|(name, entry)| (self.wanted)(name, entry)));
         connection.each_row(READ_PROGRESS.as_bytes(), keep).await?;
         if entries.values().any(|entry| entry.run == run.id) {
             // An earlier attempt did commit, and its reply was lost.
-            return connection.execute("ROLLBACK").await.map(drop);
+            return connection.execute("ROLLBACK").await.map(|_| true);
         }
         if entries != self.read.entries || super::seal(&state).is_some() != self.read.seal.is_some() {
-            let rival = entries.iter().find(|(name, entry)| self.read.entries.get(name) != Some(entry));
-            let by = rival.map_or(String::new(), |(name, entry)| format!(": {} took {name}", entry.holder));
-            let cause = format!("the ledger changed while this job was checking the target{by}");
-            return Err(
-                Error::new(Code::TargetBusy, cause, "See `redoubt ledger show`, then run this job again.").into()
-            );
+            return connection.execute("ROLLBACK").await.map(|_| false);
         }
         let log = quoted(&run.log);
         let forget = |ts| format!("DELETE FROM redoubt.ddl WHERE log = {log} AND commit_ts = {ts}");
@@ -82,7 +82,7 @@ impl Claim<'_> {
         for statement in statements {
             connection.execute(statement).await?;
         }
-        connection.execute("COMMIT").await.map(drop)
+        connection.execute("COMMIT").await.map(|_| true)
     }
 }
 

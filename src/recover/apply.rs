@@ -11,7 +11,6 @@ use crate::error::{Code, Error, Result};
 use crate::filter::Filter;
 use crate::ledger::Stored;
 use crate::redo::{Log, Writer};
-use crate::replay;
 use crate::replay::job::Job;
 use crate::replay::known::Known;
 use crate::replay::overrides::{Guard, Override};
@@ -20,6 +19,7 @@ use crate::replay::progress::{Phase, TargetState};
 use crate::replay::sort::Sorter;
 use crate::replay::split::{Registry, Sorted, Splitter};
 use crate::replay::store::Store;
+use crate::replay::{self, Ending};
 use crate::storage::Location;
 use crate::target::uri::SinkUri;
 use crate::target::{Session, Target, catalog};
@@ -61,12 +61,14 @@ pub async fn apply(request: &ApplyRequest, context: &Context) -> Result<()> {
         let shop = context.workshop();
         let outcome = Box::pin(attempt(request, context, &shop, disregard_ledger)).await;
         shop.close().await;
-        // Both arise before the first write.
-        match outcome {
-            Err(error) if error.code == Code::LogChanged => match attempts.failed(error).await {
-                Ok(()) => {}
-                failed => break failed,
-            },
+        // Each reason to start over arises before the first write.
+        let passing = match outcome {
+            Ok(Ending::Finished) => break Ok(()),
+            Ok(Ending::Overtaken) => {
+                let cause = "the ledger changed while this job was checking the target";
+                Error::new(Code::TargetBusy, cause, "See `redoubt ledger show`, then run this job again.")
+            }
+            Err(error) if error.code == Code::LogChanged => error,
             Err(error)
                 if error.code == Code::LedgerMismatch
                     && !disregard_ledger
@@ -74,21 +76,27 @@ pub async fn apply(request: &ApplyRequest, context: &Context) -> Result<()> {
             {
                 context.progress.overridden(format!("{stale_ledger}: {}", error.cause));
                 disregard_ledger = true;
+                continue;
             }
-            outcome => break outcome,
+            Err(error) => break Err(error),
+        };
+        if let Err(error) = attempts.failed(passing).await {
+            break Err(error);
         }
     };
     super::conclude(context, &outer, outcome).await
 }
 
-async fn attempt(request: &ApplyRequest, context: &Context, shop: &Workshop, disregard_ledger: bool) -> Result<()> {
+async fn attempt(request: &ApplyRequest, context: &Context, shop: &Workshop, disregard_ledger: bool) -> Result<Ending> {
     let (job, plan, sorted, mut session) = within(shop, read(request, context, shop, disregard_ledger)).await?;
-    match job.mode {
-        Mode::Verify => within(shop, replay::verify_only(&job, &plan, sorted, &mut session)).await?,
+    let ending = match job.mode {
+        Mode::Verify => {
+            within(shop, replay::verify_only(&job, &plan, sorted, &mut session)).await.map(|()| Ending::Finished)?
+        }
         _ => replay::replay(&job, &plan, sorted, &mut session).await?,
-    }
+    };
     session.close().await;
-    Ok(())
+    Ok(ending)
 }
 
 fn stop_point(until: Option<Position>, range: Range) -> Result<Tso> {

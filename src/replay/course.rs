@@ -79,8 +79,16 @@ impl Concern<'_> {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Finished,
+    /// Nothing was written, because the ledger changed during the checks. The claim of a process that has just been
+    /// killed can do that.
+    Overtaken,
+}
+
 /// Applies or dry-runs. A cancel has to come through `job.shop`, so that the job can kill its statements.
-pub async fn replay(job: &Arc<Job>, plan: &Plan, sorted: Sorted, session: &mut Session) -> Result<()> {
+pub async fn replay(job: &Arc<Job>, plan: &Plan, sorted: Sorted, session: &mut Session) -> Result<Ending> {
     let mut writing = None;
     let course = job.shop.cancel.run_until_cancelled(run(job, plan, sorted, session, &mut writing));
     let outcome = Box::pin(course).await.unwrap_or_else(|| Err(Error::cancelled()));
@@ -96,7 +104,7 @@ async fn run(
     mut sorted: Sorted,
     session: &mut Session,
     begun: &mut Option<Arc<Writing>>,
-) -> Result<()> {
+) -> Result<Ending> {
     job.progress.enter(Phase::Preflight, 0);
     let names = tables::names(plan, &sorted);
     let dropped = plan.due_steps().iter().filter(|step| matches!(step.statement.action, Action::DropSchema(_)));
@@ -142,7 +150,7 @@ async fn run(
     drop(catalog);
     if job.mode == Mode::DryRun {
         job.progress.edit(|report| report.reached = Some(plan.stop));
-        return Ok(());
+        return Ok(Ending::Finished);
     }
 
     let zone_name = if zone_is_known { zone.to_string() } else { String::new() };
@@ -163,7 +171,10 @@ async fn run(
         let wanted = &|name: &TableName, entry: &Entry| concern.includes(name, entry);
         let disowned =
             stored.entries.keys().filter(|name| job.disregard_ledger && !entries.contains_key(*name)).collect();
-        Claim { read: &stored, wanted, entries, found, forgotten, disowned }.take(session, &mut control).await?;
+        let claim = Claim { read: &stored, wanted, entries, found, forgotten, disowned };
+        if !claim.take(session, &mut control).await? {
+            return Ok(Ending::Overtaken);
+        }
     }
     if writes {
         job.progress.edit(|report| report.target_state = TargetState::Partial);
@@ -185,7 +196,7 @@ async fn run(
     }
     control.close().await;
     job.progress.edit(|report| (report.target_state, report.reached) = (TargetState::Consistent, Some(plan.stop)));
-    Ok(())
+    Ok(Ending::Finished)
 }
 
 async fn check_ledger(stored: &Stored, session: &mut Session, findings: &mut Findings<'_>) -> Result<()> {

@@ -29,5 +29,5 @@ mod unit;
 mod verify;
 mod write;
 
-pub use course::replay;
+pub use course::{Ending, replay};
 pub use survey::verify_only;

@@ -227,3 +227,17 @@ fn a_sealed_target_gets_no_syncpoint() {
     case.apply(&server).arg("--syncpoint").run().assert_refused(&["sealed"]);
     assert!(server.lines("SHOW DATABASES LIKE 'tidb_cdc'").is_empty());
 }
+
+#[test]
+fn a_job_that_is_overtaken_before_its_claim_looks_again() {
+    let (case, server) = (Case::updating(40), any_server());
+    seed(&server, 40);
+    let proxy = Proxy::to(server.address());
+    let claiming = proxy.on("WHERE id = 1 FOR UPDATE", Fault::Hold);
+    let job = case.apply_to(&server.uri_through(&proxy)).arg("--json").spawn();
+    claiming.wait();
+    interrupt(&case, &server);
+    proxy.release();
+    assert_eq!(rows_written(&job.wait().assert_success().json().pop().unwrap()["report"]), 30);
+    assert_eq!(server.number("SELECT SUM(n) FROM app.t"), 40);
+}

@@ -185,10 +185,19 @@ pub async fn ledger(command: Ledger, json: bool) -> Outcome {
         }
         Ledger::Seal { sink, reason } => {
             let seal = recover::seal(&sink.sink_uri.into(), &user(), &reason).await?;
+            note_if_partial(seal.unfinished_tables);
             if json { say_json(&to_json("SealResponse", &answers::seal(seal))) } else { say(sealed(&seal)) }
         }
     }
     Ok(())
+}
+
+fn note_if_partial(unfinished_tables: u64) {
+    if unfinished_tables > 0 {
+        super::output::note(format_args!(
+            "The target is partial, with {unfinished_tables} unfinished tables. Do not use it."
+        ));
+    }
 }
 
 fn sealed(seal: &recover::Seal) -> String {
@@ -213,6 +222,7 @@ fn show_ledger(ledger: LedgerView, json: bool) {
         return say("The target has no ledger");
     }
     say(ledger.seal.as_ref().map_or_else(|| "Not sealed".to_owned(), sealed));
+    note_if_partial(ledger.tables.iter().filter(|table| table.holder.is_some()).count() as u64);
     say(format_args!("DDLs done: {}", ledger.ddls_done));
     ledger.ddls_in_doubt.iter().for_each(|ts| say(format_args!("DDL begun, outcome not recorded: {ts}")));
     let Some(width) = ledger.tables.iter().map(|table| table.name.to_string().chars().count().clamp(5, 60)).max()
@@ -221,7 +231,8 @@ fn show_ledger(ledger: LedgerView, json: bool) {
     };
     say(format_args!("\n{:width$}  {:18}  {:18}  CHANGEFEED", "TABLE", "APPLIED", "STOP"));
     for table in &ledger.tables {
-        let holder = table.holder.as_ref().map(|holder| format!("  held by {holder}")).unwrap_or_default();
+        let holder =
+            table.holder.as_ref().map(|holder| format!("  unfinished, last held by {holder}")).unwrap_or_default();
         let name = table.name.to_string();
         say(format_args!("{name:width$}  {:<18}  {:<18}  {}{holder}", table.applied, table.stop, table.log));
     }

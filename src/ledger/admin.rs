@@ -39,6 +39,8 @@ pub struct Seal {
     pub by: String,
     pub reason: String,
     pub at: jiff::Timestamp,
+    /// Tables that a job began and did not finish. With any, the target is not consistent.
+    pub unfinished_tables: u64,
 }
 
 pub async fn show(session: &mut Session) -> Result<LedgerView> {
@@ -48,13 +50,14 @@ pub async fn show(session: &mut Session) -> Result<LedgerView> {
     }
     let done = session.row(DOING, "SELECT COUNT(*) FROM redoubt.ddl WHERE state <> 'started'").await?;
     let in_doubt = session.rows(DOING, "SELECT commit_ts FROM redoubt.ddl WHERE state = 'started' ORDER BY 1").await?;
+    let unfinished_tables = stored.entries.values().filter(|entry| !entry.finished).count() as u64;
     let tables = stored.entries.into_iter().map(|(name, entry)| {
         let holder = (!entry.finished).then_some(entry.holder);
         LedgerTable { name, log: entry.log, applied: entry.applied, stop: entry.stop, holder }
     });
     Ok(LedgerView {
         exists: true,
-        seal: stored.seal,
+        seal: stored.seal.map(|seal| Seal { unfinished_tables, ..seal }),
         tables: tables.collect(),
         ddls_done: done.number(0).unwrap_or(0),
         ddls_in_doubt: in_doubt.iter().filter_map(|row| row.number(0)).map(Tso).collect(),
@@ -98,7 +101,7 @@ pub async fn seal(session: &mut Session, by: &str, reason: &str) -> Result<Seal>
     for run in session.rows(DOING, sql).await?.iter().filter_map(|row| row.number(0)) {
         fence::take_over(session, run, false).await?;
     }
-    let seal = Stored::read(session, "", |_, _| false).await?.seal;
+    let seal = show(session).await?.seal;
     seal.ok_or_else(|| {
         Error::new(Code::TargetBusy, "the ledger was cleared while it was being sealed", "Seal it again.")
     })

@@ -105,7 +105,7 @@ fn entry(row: &Row) -> (TableName, Entry) {
 
 fn seal(state: &Row) -> Option<Seal> {
     let at = jiff::Timestamp::from_second(state.number(3)? as i64).unwrap_or_default();
-    Some(Seal { by: state.text(1).into(), reason: state.text(2).into(), at })
+    Some(Seal { by: state.text(1).into(), reason: state.text(2).into(), at, unfinished_tables: 0 })
 }
 
 fn is_row(name: &TableName) -> String {

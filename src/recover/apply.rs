@@ -6,7 +6,7 @@ use tracing::Instrument;
 
 use super::inspect::Census;
 use super::{ApplyRequest, Context, DEFAULT_RETRY_DEADLINE, FIRST_CONTACT, Mode, open_log, within};
-use crate::change::{Ddl, Position, Range, Tso};
+use crate::change::{Ddl, Position, Range, TableName, Tso};
 use crate::error::{Code, Error, Result};
 use crate::filter::Filter;
 use crate::ledger::Stored;
@@ -174,7 +174,30 @@ async fn read(
     // tiflow records a changefeed without its keyspace.
     let bare = name.rsplit('/').next().filter(|_| !writers.contains(&Writer::Ticdc) && log.meta.version == 0);
     job.syncpoint = request.syncpoint.then(|| bare.unwrap_or(name).to_owned());
-    Ok((Arc::new(job), plan, registry.finish(scanned.results), session))
+    let sorted = registry.finish(scanned.results);
+    check_selection(request, &job, &plan, &sorted)?;
+    Ok((Arc::new(job), plan, sorted, session))
+}
+
+/// A misspelt rule must not pass for a recovery.
+fn check_selection(request: &ApplyRequest, job: &Job, plan: &Plan, sorted: &Sorted) -> Result<()> {
+    let of_ddls = plan.steps.iter().flat_map(|step| step.statement.tables());
+    let of_rows = sorted.segments.iter().map(|segment| &segment.name).chain(&sorted.left_out).cloned();
+    let tables: Vec<TableName> = of_rows.chain(of_ddls).filter(|name| !name.is_schema()).collect();
+    let has_rules = !request.filter.is_empty() || request.changefeed_config.is_some();
+    if let Some(example) = tables.first().filter(|_| has_rules && !tables.iter().any(|name| job.filter.selects(name))) {
+        let error = Error::invalid("filter", format_args!("it selects none of the log's tables, such as {example}"));
+        return Err(error.with_next_step("`redoubt inspect` lists them."));
+    }
+    // A rule that only excludes is no filter by itself, and is passed over.
+    for (rule, alone) in
+        request.filter.iter().filter_map(|rule| Some((rule, Filter::new(std::slice::from_ref(rule), None).ok()?)))
+    {
+        if !tables.iter().any(|name| alone.selects(name)) {
+            job.progress.warn(format!("the filter rule {rule} selects no table in the log"));
+        }
+    }
+    Ok(())
 }
 
 async fn plan(

@@ -143,7 +143,7 @@ async fn run(
     };
     let Cleared { ready, later, zone, zone_is_known } =
         preflight.run(units, session, &mut findings).instrument(span).await?;
-    if claims || job.syncpoint.is_some() {
+    if claims || job.syncpoint.is_some() || findings.count() > 0 {
         check_ledger(&stored, session, &mut findings).await?;
     }
     findings.conclude()?;
@@ -203,7 +203,7 @@ async fn check_ledger(stored: &Stored, session: &mut Session, findings: &mut Fin
     if let Some(seal) = &stored.seal {
         let reason = if seal.reason.is_empty() { String::new() } else { format!(": {}", seal.reason) };
         let cause = format!("the target was sealed by {} at {}{reason}", seal.by, seal.at);
-        let next = "A sealed target may be in use as the primary. `redoubt ledger clear` lifts the seal.";
+        let next = "A sealed target may be in use as the primary, and a job would overwrite its new rows. Make sure that it is not.";
         findings.guard(Guard::Sealed.everywhere(), Error::new(Code::TargetSealed, cause, next));
     }
     if !stored.exists && !findings.job.no_ledger {

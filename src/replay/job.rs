@@ -80,11 +80,13 @@ impl Findings<'_> {
         self.problems.len()
     }
 
-    /// The first problem decides the job's state. A stale ledger explains the others, and a question is worth
+    /// The first problem decides the job's state. A seal or a stale ledger explains the others, and a question is worth
     /// answering only when nothing else is wrong.
     pub fn conclude(&mut self) -> Result<()> {
         let mut problems = std::mem::take(&mut self.problems);
-        problems.sort_by_key(|problem| (problem.code != Code::LedgerMismatch, problem.code == Code::NeedsInput));
+        problems.sort_by_key(|problem| {
+            (problem.code != Code::TargetSealed, problem.code != Code::LedgerMismatch, problem.code == Code::NeedsInput)
+        });
         problems.dedup();
         let unlisted = problems.len().saturating_sub(PROBLEMS_SHOWN);
         problems.truncate(PROBLEMS_SHOWN);

@@ -16,6 +16,7 @@ pub enum Guard {
     Triggers,
     Privileges,
     TimeFractions,
+    TimeZone,
     KeylessAtCheckpoint,
     KeylessEqualRows,
     KeylessRepeats,
@@ -38,13 +39,14 @@ pub enum Scope {
 
 impl Guard {
     /// Every guard with its name, its scope, and what using it means.
-    pub const ALL: [(Self, &'static str, Scope, &'static str); 14] = [
+    pub const ALL: [(Self, &'static str, Scope, &'static str); 15] = [
         (Self::ChainBreak, "chain-break", Scope::Table, "To apply each key's last image despite the gaps"),
         (Self::TargetRows, "target-rows", Scope::Table, "To write over rows that the log does not know"),
         (Self::SchemaDifference, "schema-difference", Scope::Table, "To write despite the difference"),
         (Self::Triggers, "triggers", Scope::Table, "To let the triggers fire on Redoubt's deletes and inserts"),
         (Self::Privileges, "privileges", Scope::Nothing, "If the user has the privilege by another route"),
         (Self::TimeFractions, "time-fractions", Scope::Table, "To write the TIME values without their fractions"),
+        (Self::TimeZone, "time-zone", Scope::Nothing, "If the zone is right and the target's TIMESTAMPs are wrong"),
         (Self::KeylessAtCheckpoint, "keyless-at-checkpoint", Scope::Table, "If the table is exactly at the checkpoint"),
         (Self::KeylessEqualRows, "keyless-equal-rows", Scope::Table, "If they are distinct rows that are equal"),
         (Self::KeylessRepeats, "keyless-repeats", Scope::Table, "If they are the same changes logged again"),

@@ -240,7 +240,7 @@ fn check_flaws(unit: &mut Unit, stop: Tso, findings: &mut Findings<'_>) {
             ranges.join(", between ")
         );
         let next = format!(
-            "Look for lost or unfinished log files from that time, or stop before it with --until {}. A changefeed's event \
+            "Look for lost or unfinished log files from that time, or stop before this table's first gap with --until {}; with several tables, take the lowest. A changefeed's event \
              filters cause such gaps too.",
             flaws.first_gaps.first().map_or(stop, |(from, _)| Tso(*from).previous().max(findings.job.range.checkpoint))
         );

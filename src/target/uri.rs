@@ -227,6 +227,12 @@ fn note_the_rest(mut options: Options, notes: &mut Vec<String>) -> Result<(), St
             notes.push(format!("{name} is ignored: a dry run is never slowed down"));
         }
     }
+    // Ignoring these would write when a dry run was meant, or write in another zone.
+    for (typed, meant) in [("dryrun", "dry-run"), ("timezone", "time-zone")] {
+        if options.take(typed).is_some() {
+            return Err(format!("there is no option {typed}; write {meant}"));
+        }
+    }
     notes.extend(options.unknown());
     Ok(())
 }
@@ -291,13 +297,15 @@ mod tests {
 
         let quiet = with("safe-mode=false&where-clause=v1&batch-dml-enable=true&dry-run=true&has-vector-type=1");
         assert!(quiet.notes.is_empty() && quiet.dry_run && quiet.has_vector_type);
-        let noted = with("tidb-txn-mode=optimistic&multi-stmt-enable=false&timezone=UTC").notes;
-        assert!(noted.len() == 3 && noted[2].contains("unknown option timezone"), "{noted:?}");
+        let noted = with("tidb-txn-mode=optimistic&multi-stmt-enable=false&colour=red").notes;
+        assert!(noted.len() == 3 && noted[2].contains("unknown option colour"), "{noted:?}");
     }
 
     #[test]
     fn a_wrong_uri_is_refused_with_its_cause() {
         for (uri, cause) in [
+            ("mysql://db/?dryrun=true", "write dry-run"),
+            ("mysql://db/?TimeZone=UTC", "write time-zone"),
             ("db:3306", "not a URI"),
             ("kafka://db/", "scheme"),
             ("mysql:///", "host"),

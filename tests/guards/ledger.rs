@@ -138,7 +138,7 @@ fn a_seal_stops_the_running_job_and_later_ones() {
         let held = proxy.on_nth(3, "UPDATE redoubt.progress", Fault::Hold);
         let job = case.apply_to(&(server.uri_through(&proxy) + "&max-txn-row=5&worker-count=1")).spawn();
         held.wait();
-        ledger(server, &["seal", "--reason", "promoted at 03:10"]).assert_success();
+        assert!(ledger(server, &["seal", "--reason", "promoted at 03:10"]).assert_success().mentions("partial"));
         proxy.release();
         job.wait().assert_refused(&["sealed"]);
         assert_eq!(server.number("SELECT SUM(n) FROM app.t"), 10);

@@ -189,3 +189,12 @@ fn four_connections_are_enough() {
     case.apply_to(&format!("mysql://few@{}/", server.address())).arg("--verify").run().assert_success();
     assert_eq!([rows(&server, "t0").len(), rows(&server, "t19").len()], [0, 1]);
 }
+
+#[test]
+fn a_misspelt_filter_does_not_pass_for_a_recovery() {
+    let (case, server) = (Case::updating(1), any_server());
+    seed(&server, 1);
+    case.apply(&server).args(["--filter", "ap.*"]).run().assert_refused(&["selects none", "app.t"]);
+    let report = report(case.apply(&server).args(["--filter", "app.t", "--filter", "app.stok", "--filter", "!app.x"]));
+    assert_eq!(report["warnings"], serde_json::json!(["the filter rule app.stok selects no table in the log"]));
+}

@@ -45,6 +45,7 @@ fn a_zone_that_the_rows_contradict_is_refused_with_the_offset_that_fits() {
         for options in ["", "time-zone=Asia/Tokyo"] {
             case.apply_to(&server.uri_with(options)).run().assert_refused(&["time-zone", "+05:30"]);
         }
+        case.apply(server).args(["--override", "target-rows"]).run().assert_refused(&["+05:30"]);
         case.apply_to(&server.uri_with("time-zone=Asia/Kolkata")).env("TZ", "America/Lima").run().assert_success();
         assert_eq!(in_utc(server), ["2026-06-01 06:30:00.000"]);
     });
@@ -66,7 +67,7 @@ fn a_named_zone_follows_daylight_saving_and_its_repeated_hour_is_reported() {
 #[test]
 fn rows_written_in_a_wrong_zone_are_written_again_in_the_right_one() {
     let case = Case::new(|log| log.insert(ts(1), &visits(), &row![1, "2026-06-01 12:00:00.000", 0]));
-    let (server, overrides) = (any_server(), ["--override", "stale-ledger", "--override", "target-rows"]);
+    let (server, overrides) = (any_server(), ["--override", "stale-ledger", "--override", "time-zone"]);
     let tokyo = server.uri_with("time-zone=Asia/Tokyo");
     server.exec(&visits().create_sql());
     case.apply(&server).run().assert_success();

@@ -144,7 +144,7 @@ impl Sampled {
 
     /// `needs_zone` is a table whose TIMESTAMPs would be written in a zone that nothing confirms.
     pub fn judge(&self, zone: &Zone, needs_zone: Option<TableName>, findings: &mut Findings<'_>) {
-        let next = "Add time-zone=NAME to the sink URI, naming the zone that the TiCDC servers ran in (their --tz).";
+        let next = "Set time-zone=NAME in the sink URI to the zone that the TiCDC servers ran in (their --tz).";
         match (self.other_offset(), needs_zone) {
             (Some((seconds, rows)), needs_zone) => {
                 let offset = zone::offset_text(seconds);
@@ -154,7 +154,7 @@ impl Sampled {
                 let error = Error::new(Code::TimeZone, cause, next);
                 match needs_zone {
                     Some(_) => findings.refuse(error),
-                    None => drop(findings.guard(Guard::TargetRows.everywhere(), error)),
+                    None => drop(findings.guard(Guard::TimeZone.everywhere(), error)),
                 }
             }
             (None, Some(name)) => {

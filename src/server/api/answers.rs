@@ -313,7 +313,8 @@ pub fn inspection_parts(mut head: pb::InspectResponse) -> Vec<pb::InspectRespons
 }
 
 pub fn seal(seal: Seal) -> pb::SealResponse {
-    pb::SealResponse { sealed_by: seal.by, reason: seal.reason, seal_time: Some(time(seal.at)) }
+    let Seal { by, reason, at, unfinished_tables } = seal;
+    pb::SealResponse { sealed_by: by, reason, seal_time: Some(time(at)), unfinished_tables }
 }
 
 #[cfg(test)]

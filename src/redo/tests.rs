@@ -17,12 +17,14 @@ fn seeded() -> Config {
     Config { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
+type Described = (TableName, i64, Layout);
+
 /// The last change: its table, version, and old and new image.
 #[derive(Debug, Default, PartialEq)]
-struct Last(Option<((TableName, i64, Layout), (u64, u64))>, [Option<Vec<u8>>; 2]);
+struct Last(Option<(Described, (u64, u64))>, [Option<Vec<u8>>; 2]);
 
 impl ChangeSink for Last {
-    type Table = (TableName, i64, Layout);
+    type Table = Described;
 
     fn table(&mut self, name: TableName, physical_id: i64, layout: Layout) -> Self::Table {
         (name, physical_id, layout)

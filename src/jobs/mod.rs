@@ -150,7 +150,10 @@ impl Jobs {
                 Ok(spec) if spec.choices.no_ledger && job.mode == Mode::Apply => {
                     Err(Error::invalid("no_ledger", "without a ledger nothing says how far the job got"))
                 }
-                Ok(spec) => self.queue_again(job, &spec).await.map_err(Error::from),
+                Ok(mut spec) => {
+                    spec.choices.forget_stale_answers();
+                    self.queue_again(job, &spec).await.map_err(Error::from)
+                }
                 Err(error) => Err(error),
             };
             let (call, caller, outcome) = ("Resume", "daemon", "Ok");

@@ -110,6 +110,11 @@ fn drop_defaults(object: &mut serde_json::Value) {
 }
 
 impl Choices {
+    /// For a resume that nobody asked for, which must ask again instead of acting on an old answer.
+    pub fn forget_stale_answers(&mut self) {
+        self.overrides.retain(|given| !given.can_go_stale());
+    }
+
     /// Adds `newer` to these. Where the two disagree, `newer` wins.
     pub fn amend(&mut self, newer: Choices) {
         for added in newer.overrides {
@@ -162,6 +167,14 @@ pub fn check_labels(labels: &BTreeMap<String, String>) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_unattended_resume_keeps_only_the_answers_that_stay_true() {
+        let given = overrides(&["sealed", "ddl-ran:5", "ddl-pending:6", "stale-ledger", "triggers"]);
+        let mut choices = Choices { overrides: given, ..Choices::default() };
+        choices.forget_stale_answers();
+        assert_eq!(choices.overrides, overrides(&["ddl-ran:5", "triggers"]));
+    }
 
     fn overrides(texts: &[&str]) -> Vec<Override> {
         texts.iter().map(|text| text.parse().unwrap()).collect()

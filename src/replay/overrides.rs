@@ -84,6 +84,11 @@ impl Override {
         self.guard == needed.guard && (self.subject.is_none() || self.subject == needed.subject)
     }
 
+    /// It states how the target was at one moment, which an interrupted run or a promotion can make untrue.
+    pub fn can_go_stale(&self) -> bool {
+        matches!(self.guard, Guard::DdlPending | Guard::StaleLedger | Guard::Sealed)
+    }
+
     /// The other answer to the same question.
     pub fn opposite(&self) -> Option<Self> {
         let guard = match self.guard {

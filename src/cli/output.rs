@@ -3,7 +3,7 @@
 
 use std::io::{ErrorKind, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanCount, HumanDuration, ProgressBar, ProgressStyle};
@@ -11,6 +11,7 @@ use prost_reflect::{DescriptorPool, DynamicMessage, SerializeOptions};
 
 use crate::server::api::{self, pb, words};
 use crate::settings::units::format_size;
+use crate::sync::lock;
 
 const LINE_EVERY: Duration = Duration::from_secs(3);
 const JSON_EVERY: Duration = Duration::from_secs(1);
@@ -64,7 +65,7 @@ pub struct Stderr;
 impl Write for Stderr {
     fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
         let write = || std::io::stderr().write_all(bytes).map(|()| bytes.len());
-        let bar = BAR.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let bar = lock(&BAR).clone();
         bar.map_or_else(write, |bar| bar.suspend(write))
     }
 
@@ -87,7 +88,7 @@ impl Watcher {
             let style = ProgressStyle::with_template("[{bar:24}] {wide_msg}").expect("a valid template");
             ProgressBar::new(BAR_STEPS).with_style(style.progress_chars("=> "))
         });
-        BAR.lock().unwrap_or_else(PoisonError::into_inner).clone_from(&bar);
+        lock(&BAR).clone_from(&bar);
         Self { json, bar, shown_at: Instant::now() }
     }
 
@@ -106,7 +107,7 @@ impl Watcher {
 
 impl Drop for Watcher {
     fn drop(&mut self) {
-        BAR.lock().unwrap_or_else(PoisonError::into_inner).take();
+        lock(&BAR).take();
         self.bar.iter().for_each(ProgressBar::finish_and_clear);
     }
 }

@@ -14,7 +14,7 @@ mod vault;
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -39,6 +39,7 @@ use crate::recover::{self, Context, Inspection, LogRequest, Mode};
 use crate::replay::progress::{Progress, TargetState};
 use crate::replay::report::Report;
 use crate::settings::Settings;
+use crate::sync::lock;
 use crate::telemetry::{self, Load, Metrics};
 
 const CANCEL_WAIT: Duration = Duration::from_secs(2);
@@ -79,10 +80,6 @@ impl From<Rejection> for Error {
 
 fn not_found(id: &str) -> Rejection {
     Rejection::NotFound(Error::invalid("job_id", format_args!("there is no job {id}")).with_next_step("List the jobs."))
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// `start`, `resume` and `cancel` must be awaited to their end, or the store and the memory may disagree.

@@ -15,9 +15,6 @@ use crate::replay::overrides::Override;
 const MAX_LABELS: usize = 32;
 const MAX_LABEL_BYTES: usize = 256;
 
-/// Overrides that answer the same question in opposite ways.
-const OPPOSITES: [[&str; 2]; 2] = [["ddl-ran", "ddl-pending"], ["keyless-equal-rows", "keyless-repeats"]];
-
 /// Holds URIs, so it has no `Debug` and is stored only encrypted. New fields need defaults.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -118,7 +115,7 @@ impl Choices {
     /// Adds `newer` to these. Where the two disagree, `newer` wins.
     pub fn amend(&mut self, newer: Choices) {
         for added in newer.overrides {
-            self.overrides.retain(|old| *old != added && !contradicts(old, &added));
+            self.overrides.retain(|old| *old != added && Some(old) != added.opposite().as_ref());
             self.overrides.push(added);
         }
         self.skip_ddls.retain(|ts| !newer.replace_ddls.contains_key(ts) && !newer.skip_ddls.contains(ts));
@@ -136,12 +133,6 @@ impl Choices {
         self.memory_limit = newer.memory_limit.or(self.memory_limit);
         self.tmp_dir = newer.tmp_dir.or(self.tmp_dir.take());
     }
-}
-
-fn contradicts(old: &Override, new: &Override) -> bool {
-    let (old, new) = (old.to_string(), new.to_string());
-    let mut pairs = OPPOSITES.iter().flat_map(|&[a, b]| [(a, b), (b, a)]);
-    pairs.any(|(a, b)| old.strip_prefix(a).is_some_and(|subject| new.strip_prefix(b) == Some(subject)))
 }
 
 /// The error does not repeat the id, which could be anything.

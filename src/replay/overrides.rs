@@ -93,7 +93,9 @@ impl Override {
     pub fn opposite(&self) -> Option<Self> {
         let guard = match self.guard {
             Guard::DdlRan => Guard::DdlPending,
+            Guard::DdlPending => Guard::DdlRan,
             Guard::KeylessRepeats => Guard::KeylessEqualRows,
+            Guard::KeylessEqualRows => Guard::KeylessRepeats,
             _ => return None,
         };
         Some(Self { guard, subject: self.subject.clone() })

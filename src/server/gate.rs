@@ -1,7 +1,7 @@
 //! Decides who gets in: first by the web page that a request comes from, then by its token.
 
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
@@ -18,6 +18,7 @@ use tower_http::cors::{AllowOrigin, CorsLayer};
 use super::listener::Peer;
 use crate::error::{Error, Result};
 use crate::settings::{Role, Settings};
+use crate::sync::lock;
 use crate::telemetry::Metrics;
 
 const REREAD_TOKENS_AFTER: Duration = Duration::from_secs(1);
@@ -134,7 +135,7 @@ impl Gate {
         }
         let (scheme, token) = request.headers().get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
         let given = scheme.eq_ignore_ascii_case("bearer").then(|| digest(&SHA256, token.trim().as_bytes()))?;
-        let mut tokens = self.tokens.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut tokens = lock(&self.tokens);
         if tokens.0.elapsed() > REREAD_TOKENS_AFTER {
             // Removing or emptying a token's file revokes it.
             *tokens = (Instant::now(), read_tokens(&self.settings).flatten().collect());

@@ -2,7 +2,7 @@
 //! a new certificate beside the old key, leave the last good ones in use.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
@@ -12,6 +12,7 @@ use tokio_rustls::rustls::{RootCertStore, ServerConfig, crypto};
 
 use crate::error::{Error, Result};
 use crate::settings::Settings;
+use crate::sync::lock;
 
 pub struct Tls {
     files: Files,
@@ -45,7 +46,7 @@ impl Tls {
 
     /// Compares contents, not times: Kubernetes swaps a link, and three small reads cost less than a handshake.
     pub fn acceptor(&self) -> TlsAcceptor {
-        let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut current = lock(&self.current);
         let pems = self.files.read();
         if pems != current.0 {
             match pems.as_ref().map_err(Error::clone).and_then(Pems::acceptor) {

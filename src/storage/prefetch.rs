@@ -8,7 +8,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::mpsc::{Receiver, sync_channel};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use bytes::{Buf, Bytes};
 use tokio::runtime::Handle;
@@ -19,6 +19,7 @@ use super::Object;
 use super::remote::{Remote, Version};
 use crate::error::{Error, Result};
 use crate::quota::{KIB, MIB, Quota, Reservation};
+use crate::sync::lock;
 
 /// Enough to hide a 20 ms round trip at several thousand small objects a second.
 const MOST_REQUESTS: usize = 128;
@@ -114,7 +115,7 @@ impl Window {
 
 impl Fetcher {
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     fn add_queue(&self, state: &mut State) -> Option<usize> {

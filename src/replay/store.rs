@@ -9,6 +9,8 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
+use bytes::Bytes;
+
 use crate::error::{Code, Error, Result};
 use crate::quota::{Quota, Reservation};
 use crate::sync::lock;
@@ -48,6 +50,14 @@ enum Place {
     Disk { store: Store, file: Arc<File>, offset: u64, length: usize },
 }
 
+struct InMemory(Blob);
+
+impl AsRef<[u8]> for InMemory {
+    fn as_ref(&self) -> &[u8] {
+        self.0.read_again(&[])
+    }
+}
+
 impl Store {
     pub fn new(shop: &Workshop, directory: PathBuf) -> Self {
         let (quota, share) = (shop.quota.clone(), Quota::new(shop.budget.blocks));
@@ -76,9 +86,19 @@ impl Store {
             Some(paid) => Place::Memory { store: self.clone(), paid },
             None => self.spill(block).map_err(|error| self.failed(&error))?,
         };
+        Ok(self.taken(block, place))
+    }
+
+    /// Like `put`, for bytes that are worth keeping only in memory. `None`, with `block` as it was, if there is no room.
+    pub fn share(&self, block: &mut Vec<u8>) -> Option<Bytes> {
+        let paid = self.keep(block)?;
+        Some(Bytes::from_owner(InMemory(self.taken(block, Place::Memory { store: self.clone(), paid }))))
+    }
+
+    fn taken(&self, block: &mut Vec<u8>, place: Place) -> Blob {
         block.clear();
         block.shrink_to(self.0.block_size);
-        Ok(Blob(place))
+        Blob(place)
     }
 
     /// `None`, with `block` as it was, if the share is used up.

@@ -126,9 +126,9 @@ impl Remote {
         Ok(bytes.into())
     }
 
-    pub async fn put(&self, name: &str, bytes: Bytes) -> Result<()> {
-        let key = self.bucket.key(name);
-        self.begin(Verb::Write, name).run(bytes.len(), || self.requests.put(&key, bytes.clone())).await
+    pub async fn put(&self, name: &str, pieces: &[Bytes]) -> Result<()> {
+        let (key, size) = (self.bucket.key(name), pieces.iter().map(Bytes::len).sum());
+        self.begin(Verb::Write, name).run(size, || self.requests.put(&key, pieces)).await
     }
 
     pub async fn delete(&self, name: &str) -> Result<()> {

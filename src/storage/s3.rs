@@ -2,6 +2,7 @@
 //!
 //! The instance-metadata service is asked only for credentials, and only when nothing else supplies them.
 
+use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::{PoisonError, RwLock};
 
@@ -13,9 +14,12 @@ use aws_sdk_s3::config::{
     StalledStreamProtectionConfig,
 };
 use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
+use aws_sdk_s3::primitives::ByteStream;
 use aws_sdk_s3::types::{ChecksumAlgorithm, CompletedMultipartUpload, CompletedPart};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
+use http_body::Frame;
+use http_body_util::StreamBody;
 use secrecy::{ExposeSecret, SecretString};
 
 use super::fault::{Fault, Kind, causes};
@@ -92,6 +96,18 @@ impl Client {
     fn checksum(&self) -> Option<ChecksumAlgorithm> {
         self.options.object_lock.then_some(ChecksumAlgorithm::Crc32)
     }
+
+    fn body(&self, pieces: &[Bytes]) -> ByteStream {
+        match pieces {
+            [whole] => whole.clone().into(),
+            // The SDK would leave a stream unsigned, and put its checksum in a trailer.
+            _ if self.options.signs_bodies || self.checksum().is_some() => pieces.concat().into(),
+            _ => {
+                let frames = Vec::from_iter(pieces.iter().cloned().map(Frame::data).map(Ok::<_, Infallible>));
+                ByteStream::from_body_1_x(StreamBody::new(stream::iter(frames)))
+            }
+        }
+    }
 }
 
 /// Applies the URI's options for new objects; the SDK has the same setters on two unrelated builders.
@@ -144,10 +160,12 @@ impl Requests for Client {
         })
     }
 
-    fn put<'a>(&'a self, key: &'a str, bytes: Bytes) -> Answer<'a, ()> {
+    fn put<'a>(&'a self, key: &'a str, pieces: &'a [Bytes]) -> Answer<'a, ()> {
         Box::pin(async move {
             let request = |sdk: aws_sdk_s3::Client| {
-                let put = new_object!(self, sdk.put_object(), key).body(bytes.clone().into()).customize();
+                let size = pieces.iter().map(|piece| piece.len() as i64).sum();
+                let put =
+                    new_object!(self, sdk.put_object(), key).content_length(size).body(self.body(pieces)).customize();
                 if self.options.signs_bodies { put } else { put.disable_payload_signing() }.send()
             };
             self.send(request).await.map(drop)

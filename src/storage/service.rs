@@ -15,7 +15,7 @@ pub trait Requests: Send + Sync {
 
     fn get<'a>(&'a self, key: &'a str, range: Option<Range<u64>>) -> Answer<'a, Content>;
 
-    fn put<'a>(&'a self, key: &'a str, bytes: Bytes) -> Answer<'a, ()>;
+    fn put<'a>(&'a self, key: &'a str, pieces: &'a [Bytes]) -> Answer<'a, ()>;
 
     fn delete<'a>(&'a self, key: &'a str) -> Answer<'a, ()>;
 

@@ -1,6 +1,7 @@
 //! Several real daemons on one store: jobs and relays outlive a replica, and one job spreads over many.
 
 mod damage;
+mod exchange;
 mod failover;
 mod faults;
 mod relays;

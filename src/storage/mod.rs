@@ -132,7 +132,7 @@ impl Storage {
                 };
                 self.on_disk(write).await
             }
-            Store::Remote(remote) => remote.put(name, &pieces).await,
+            Store::Remote(remote) => remote.put(name, pieces).await,
         }
     }
 

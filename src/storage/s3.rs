@@ -96,18 +96,6 @@ impl Client {
     fn checksum(&self) -> Option<ChecksumAlgorithm> {
         self.options.object_lock.then_some(ChecksumAlgorithm::Crc32)
     }
-
-    fn body(&self, pieces: &[Bytes]) -> ByteStream {
-        match pieces {
-            [whole] => whole.clone().into(),
-            // The SDK would leave a stream unsigned, and put its checksum in a trailer.
-            _ if self.options.signs_bodies || self.checksum().is_some() => pieces.concat().into(),
-            _ => {
-                let frames = Vec::from_iter(pieces.iter().cloned().map(Frame::data).map(Ok::<_, Infallible>));
-                ByteStream::from_body_1_x(StreamBody::new(stream::iter(frames)))
-            }
-        }
-    }
 }
 
 /// Applies the URI's options for new objects; the SDK has the same setters on two unrelated builders.
@@ -160,12 +148,16 @@ impl Requests for Client {
         })
     }
 
+    /// The SDK would leave a stream unsigned, and put its checksum in a trailer.
+    fn needs_one_piece(&self) -> bool {
+        self.options.signs_bodies || self.checksum().is_some()
+    }
+
     fn put<'a>(&'a self, key: &'a str, pieces: &'a [Bytes]) -> Answer<'a, ()> {
         Box::pin(async move {
             let request = |sdk: aws_sdk_s3::Client| {
                 let size = pieces.iter().map(|piece| piece.len() as i64).sum();
-                let put =
-                    new_object!(self, sdk.put_object(), key).content_length(size).body(self.body(pieces)).customize();
+                let put = new_object!(self, sdk.put_object(), key).content_length(size).body(body(pieces)).customize();
                 if self.options.signs_bodies { put } else { put.disable_payload_signing() }.send()
             };
             self.send(request).await.map(drop)
@@ -220,6 +212,14 @@ impl Requests for Client {
                 .map(drop)
         })
     }
+}
+
+fn body(pieces: &[Bytes]) -> ByteStream {
+    if let [whole] = pieces {
+        return whole.clone().into();
+    }
+    let frames = Vec::from_iter(pieces.iter().cloned().map(Frame::data).map(Ok::<_, Infallible>));
+    ByteStream::from_body_1_x(StreamBody::new(stream::iter(frames)))
 }
 
 /// From a `Content-Range` of the form `bytes 100-199/5000`.

@@ -49,7 +49,7 @@ pub struct Hand {
     session: Arc<Mutex<Session>>,
     /// What it has read, if there is no exchange.
     runs: Vec<sort::Run>,
-    /// What it has read, if there is one, until it first folds.
+    /// The share that it last uploaded, until it first folds.
     sent: ship::Sent,
     atlas: Option<Arc<Atlas>>,
     held: HashMap<u32, Folded>,

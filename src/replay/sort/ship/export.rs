@@ -18,7 +18,7 @@ use crate::work::Workshop;
 
 /// Enough to cut a reader's share evenly among a hundred replicas. Many tables or a very large share make more.
 const EXTENTS: u64 = 4096;
-/// Each object costs two requests. But the larger it is, the later a stalled upload is given up.
+/// Each object costs a PUT and a DELETE. But the larger it is, the later a stalled upload is given up.
 const LARGEST_OBJECT: u64 = 16 * MIB;
 /// One is filled while another is uploaded, which some stores need in one piece.
 const OBJECTS_PER_THREAD: u64 = 3;
@@ -34,7 +34,7 @@ pub async fn export(
 ) -> Result<(Shipment, Sent)> {
     let slices = merge::slices(runs, shop, store).await?;
     let room = (shop.budget.spendable() - merge::memory(&slices, shop)) / slices.len() as u64;
-    let object_bytes = (room / OBJECTS_PER_THREAD).clamp(shop.budget.block_size as u64, LARGEST_OBJECT);
+    let object_bytes = (room / OBJECTS_PER_THREAD).clamp(fetch_bytes(shop), LARGEST_OBJECT);
     let extent_bytes = (merge::bytes(&slices) / EXTENTS).min(fetch_bytes(shop));
     let _reserved = shop.quota.require("merging", shop.budget.spendable())?;
     let (exchange, store) = (exchange.clone(), store.clone());
@@ -75,7 +75,7 @@ pub async fn export(
 struct Draft {
     blocks: Vec<Bytes>,
     size: u64,
-    /// Those that the store has room for beyond the upload.
+    /// Those that stay in memory after the upload.
     kept: Pieces,
 }
 
@@ -181,7 +181,7 @@ impl Packer<'_> {
 
     fn end_block(&mut self) {
         self.hash_block();
-        let kept = self.store.share(&mut self.block);
+        let kept = self.store.lend(&mut self.block);
         self.object.kept.0.extend(kept.clone().map(|bytes| (self.object.size, bytes)));
         let bytes = kept.unwrap_or_else(|| {
             self.block.shrink_to_fit();

@@ -66,7 +66,7 @@ pub async fn import(
     let with_copy =
         |fetch: Fetch| (sent.find(&shipments[fetch.shipment].objects[fetch.object as usize], &fetch.bytes), fetch);
     let mut fetches = Vec::from_iter(plan(shipments, &wanted, fetch_bytes(shop)).into_iter().map(with_copy));
-    // The memory of what others hold now takes what is fetched. The rest follows, as it is unpacked first.
+    // This frees the blocks of other replicas' parts. Our own are unpacked first, which frees them before any download.
     drop(sent);
     fetches.sort_by_key(|(copy, _)| copy.is_some());
     let threads = vec![(); shop.budget.threads.max(FETCHING_THREADS).min(fetches.len())];

@@ -179,3 +179,9 @@ async fn an_entry_larger_than_an_object_travels_whole() {
     let (_, objects) = import_own(&[[100; 500].as_slice(), &[5 << 20], &[100; 500]].concat()).await;
     assert_eq!(objects, 3);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_entry_that_takes_all_of_the_merges_memory_does_not_make_the_objects_tiny() {
+    let (_, objects) = import_own(&[[200; 10_000].as_slice(), &[11 << 20]].concat()).await;
+    assert!(objects <= 6, "{objects}");
+}

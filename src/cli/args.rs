@@ -19,8 +19,8 @@ pub(super) use examples;
 /// Replays TiCDC redo logs and binlogs into MySQL, MariaDB or TiDB, up to an exact, consistent point.
 #[derive(Parser)]
 #[command(name = "redoubt", version, after_help = examples!(
-    "redoubt meta --storage s3://dr/redo",
-    "redoubt apply --storage s3://dr/redo --sink-uri 'mysql://root@db:3306/?time-zone=UTC'",
+    "redoubt meta --storage s3://dr-logs/redo",
+    "redoubt apply --storage s3://dr-logs/redo --sink-uri 'mysql://root@db:3306/?time-zone=UTC'",
     "redoubt serve --data-dir /var/lib/redoubt",
 ))]
 pub struct Cli {
@@ -49,9 +49,9 @@ pub enum Command {
     Redo(Redo),
     /// Describe a log: its range, tables, DDLs and, for binlogs, largest transactions. Needs no target
     #[command(after_help = examples!(
-        "redoubt inspect --storage s3://dr/redo",
+        "redoubt inspect --storage s3://dr-logs/redo",
         "redoubt inspect --storage file:///var/redo --json",
-        "redoubt inspect --storage s3://dr/binlog --filter shop.orders --since 2026-12-20T14:00:00Z",
+        "redoubt inspect --storage s3://dr-logs/binlog --filter shop.orders --since 2026-12-20T14:00:00Z",
     ))]
     Inspect {
         #[command(flatten)]
@@ -63,12 +63,12 @@ pub enum Command {
     },
     /// Compare every key that the log touches with the target, and write nothing
     #[command(after_help = examples!(
-        "redoubt verify --storage s3://dr/redo --sink-uri mysql://root@db:3306/",
-        "redoubt verify --storage s3://dr/redo --sink-uri mysql://db:3306/ --filter 'shop.*' --show-rows",
+        "redoubt verify --storage s3://dr-logs/redo --sink-uri mysql://root@db:3306/",
+        "redoubt verify --storage s3://dr-logs/redo --sink-uri mysql://db:3306/ --filter 'shop.*' --show-rows",
     ))]
     Verify(Apply),
     /// Copy one meta and the files that it needs out of a live changefeed's storage
-    #[command(after_help = examples!("redoubt freeze --storage s3://dr/redo --to file:///var/drill"))]
+    #[command(after_help = examples!("redoubt freeze --storage s3://dr-logs/redo --to file:///var/drill"))]
     Freeze {
         #[command(flatten)]
         log: LogFlags,
@@ -81,7 +81,7 @@ pub enum Command {
     /// Copy a live MySQL or MariaDB server's binlogs, so that they outlive it
     #[command(after_help = examples!(
         "redoubt relay --source-uri mysql://dr@db:3306/ --dir /var/lib/relay",
-        "redoubt relay --source-uri mysql://dr@db:3306/ --dir relay --archive s3://dr/binlog --keep 7d",
+        "redoubt relay --source-uri mysql://dr@db:3306/ --dir relay --archive s3://dr-logs/binlog --keep 7d",
     ))]
     Relay(super::relay::Flags),
     /// Show, clear or seal what Redoubt keeps on a target
@@ -132,16 +132,16 @@ pub enum Command {
 pub enum Redo {
     /// Bring a target to the end of a log, or to --until. Run it again to resume
     #[command(after_help = examples!(
-        "redoubt apply --storage s3://dr/redo --sink-uri 'mysql://root@db:3306/?time-zone=UTC' --dry-run",
-        "redoubt apply --storage s3://dr/redo --sink-uri 'mysql://root@db:3306/?time-zone=UTC' --verify",
-        "redoubt apply --storage s3://dr/redo --sink-uri mysql://db:3306/ --until 2026-12-20T14:30:00Z",
-        "redoubt apply --storage s3://dr/binlog --sink-uri mysql://db/ --from night.sql.gz --before 0-1-57",
+        "redoubt apply --storage s3://dr-logs/redo --sink-uri 'mysql://root@db:3306/?time-zone=UTC' --dry-run",
+        "redoubt apply --storage s3://dr-logs/redo --sink-uri 'mysql://root@db:3306/?time-zone=UTC' --verify",
+        "redoubt apply --storage s3://dr-logs/redo --sink-uri mysql://db:3306/ --until 2026-12-20T14:30:00Z",
+        "redoubt apply --storage s3://dr-logs/binlog --sink-uri mysql://db/ --from night.sql.gz --before 0-1-57",
     ))]
     Apply(Apply),
     /// Print the range that a log can replay
     #[command(after_help = examples!(
         "redoubt meta --storage file:///var/redo",
-        "redoubt meta --storage 's3://dr/redo?endpoint=http://127.0.0.1:9000' --json",
+        "redoubt meta --storage 's3://dr-logs/redo?endpoint=http://127.0.0.1:9000' --json",
     ))]
     Meta {
         #[command(flatten)]
@@ -234,7 +234,7 @@ pub enum Jobs {
     #[command(after_help = examples!(
         "redoubt jobs start --storage prod-redo --target dr --dry-run --wait",
         "redoubt jobs start --storage prod-redo --target dr --replicas 3",
-        "redoubt jobs start --job-id night-1 --storage s3://dr/redo --sink-uri mysql://db:3306/",
+        "redoubt jobs start --job-id night-1 --storage s3://dr-logs/redo --sink-uri mysql://db:3306/",
     ))]
     Start(Start),
     /// Print a job's state, and its report once it has ended

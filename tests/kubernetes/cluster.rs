@@ -191,7 +191,7 @@ fn a_release_grows_to_three_replicas_under_a_budget_and_goes_back() {
 #[test]
 fn the_job_is_retried_after_a_fault_but_not_after_a_refusal_until_its_flags_change() {
     let namespace = Namespace::create("job");
-    let values = "daemon.enabled=false,job.enabled=true,job.storage=s3://dr/redo,job.sinkUri=mysql://db/";
+    let values = "daemon.enabled=false,job.enabled=true,job.storage=s3://dr-logs/redo,job.sinkUri=mysql://db/";
     namespace.install(&["--set", values]);
     namespace.fail_next_pod(3);
     namespace.fail_next_pod(2);

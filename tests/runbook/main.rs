@@ -39,8 +39,8 @@ impl Guide {
         log.insert(ts(8 * MINUTE), &orders, &row![3, "new"]);
         log.finish(ts(0), ts(10 * MINUTE));
         let places = vec![
-            ("s3://dr/redo", log.uri()),
-            ("s3://dr/drill-1", format!("file://{}/frozen", dir.path().display())),
+            ("s3://dr-logs/redo", log.uri()),
+            ("s3://dr-logs/drill-1", format!("file://{}/frozen", dir.path().display())),
             ("mysql://root@standby:3306/", server.uri_with("")),
             ("mysql://root@drill:3306/", server.uri_with("")),
         ];

@@ -7,9 +7,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, Weak};
-
-use bytes::Bytes;
+use std::sync::{Arc, Mutex};
 
 use crate::error::{Code, Error, Result};
 use crate::quota::{Quota, Reservation};
@@ -50,20 +48,6 @@ enum Place {
     Disk { store: Store, file: Arc<File>, offset: u64, length: usize },
 }
 
-/// A stalled connection can hold one long after the job, so it must not keep the store alive.
-struct Lent {
-    store: Weak<Shared>,
-    paid: Paid,
-}
-
-impl Shared {
-    fn take_back(&self, paid: &mut Paid) {
-        if paid.bytes.capacity() == self.block_size {
-            lock(&self.spares).push(std::mem::take(paid));
-        }
-    }
-}
-
 impl Store {
     pub fn new(shop: &Workshop, directory: PathBuf) -> Self {
         let (quota, share) = (shop.quota.clone(), Quota::new(shop.budget.blocks));
@@ -92,20 +76,9 @@ impl Store {
             Some(paid) => Place::Memory { store: self.clone(), paid },
             None => self.spill(block).map_err(|error| self.failed(&error))?,
         };
-        self.empty(block);
-        Ok(Blob(place))
-    }
-
-    /// Like `put`, for bytes that are worth keeping only in memory. `None`, with `block` as it was, if there is no room.
-    pub fn lend(&self, block: &mut Vec<u8>) -> Option<Bytes> {
-        let paid = self.keep(block)?;
-        self.empty(block);
-        Some(Bytes::from_owner(Lent { store: Arc::downgrade(&self.0), paid }))
-    }
-
-    fn empty(&self, block: &mut Vec<u8>) {
         block.clear();
         block.shrink_to(self.0.block_size);
+        Ok(Blob(place))
     }
 
     /// `None`, with `block` as it was, if the share is used up.
@@ -202,24 +175,13 @@ impl Blob {
 impl Drop for Blob {
     fn drop(&mut self) {
         match &mut self.0 {
-            Place::Memory { store, paid } => store.0.take_back(paid),
+            Place::Memory { store, paid } if paid.bytes.capacity() == store.0.block_size => {
+                lock(&store.0.spares).push(std::mem::take(paid));
+            }
+            Place::Memory { .. } => {}
             Place::Disk { store, offset, length, .. } => {
                 lock(&store.0.scratch).free.entry(slot_size(*length)).or_default().push(*offset);
             }
-        }
-    }
-}
-
-impl AsRef<[u8]> for Lent {
-    fn as_ref(&self) -> &[u8] {
-        &self.paid.bytes
-    }
-}
-
-impl Drop for Lent {
-    fn drop(&mut self) {
-        if let Some(store) = self.store.upgrade() {
-            store.take_back(&mut self.paid);
         }
     }
 }
@@ -244,16 +206,5 @@ mod tests {
         assert_eq!(shop.quota.peak(), shop.budget.blocks);
         drop(store);
         assert_eq!(shop.quota.used(), 0);
-    }
-
-    #[tokio::test]
-    async fn a_lent_block_that_outlives_the_store_keeps_only_itself() {
-        let shop = Workshop::new(Quota::new(MIN_JOB_QUOTA), &Default::default());
-        let (store, size) = (Store::new(&shop, std::env::temp_dir()), shop.budget.block_size);
-        let mut lent = Vec::from_iter(std::iter::from_fn(|| store.lend(&mut vec![7; size])));
-        assert_eq!((lent.len() * size) as u64, shop.budget.blocks);
-        lent.truncate(1);
-        drop(store);
-        assert!(shop.quota.used() == size as u64 && lent[0] == vec![7; size]);
     }
 }

@@ -133,10 +133,9 @@ impl<S: ObjectStore + PaginatedListStore + MultipartStore> Requests for Client<S
         })
     }
 
-    fn put<'a>(&'a self, key: &'a str, pieces: &'a [Bytes]) -> Answer<'a, ()> {
+    fn put<'a>(&'a self, key: &'a str, bytes: Bytes) -> Answer<'a, ()> {
         Box::pin(async move {
-            let payload = pieces.iter().cloned().collect();
-            self.store.put_opts(&path(key)?, payload, self.new_object()?.into()).await.map(drop).map_err(classify)
+            self.store.put_opts(&path(key)?, bytes.into(), self.new_object()?.into()).await.map(drop).map_err(classify)
         })
     }
 

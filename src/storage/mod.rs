@@ -118,21 +118,13 @@ impl Storage {
     }
 
     pub async fn put(&self, name: &str, bytes: Bytes) -> Result<()> {
-        self.put_joined(name, vec![bytes]).await
-    }
-
-    /// Writes the pieces as one object. It copies them only for S3, and only if the body is signed or has a checksum.
-    pub async fn put_joined(&self, name: &str, pieces: Vec<Bytes>) -> Result<()> {
         match &self.store {
             Store::Nowhere => Ok(()),
             Store::Local(directory) => {
                 let (directory, name) = (directory.clone(), name.to_owned());
-                let write = move || {
-                    pieces.iter().try_fold(directory.create(&name)?, |draft, piece| draft.append(piece))?.publish()
-                };
-                self.on_disk(write).await
+                self.on_disk(move || directory.create(&name)?.append(&bytes)?.publish()).await
             }
-            Store::Remote(remote) => remote.put(name, pieces).await,
+            Store::Remote(remote) => remote.put(name, bytes).await,
         }
     }
 

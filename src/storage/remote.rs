@@ -126,12 +126,9 @@ impl Remote {
         Ok(bytes.into())
     }
 
-    pub async fn put(&self, name: &str, mut pieces: Vec<Bytes>) -> Result<()> {
-        if pieces.len() != 1 && self.requests.needs_one_piece() {
-            pieces = vec![pieces.concat().into()];
-        }
-        let (key, size) = (self.bucket.key(name), pieces.iter().map(Bytes::len).sum());
-        self.begin(Verb::Write, name).run(size, || self.requests.put(&key, &pieces)).await
+    pub async fn put(&self, name: &str, bytes: Bytes) -> Result<()> {
+        let key = self.bucket.key(name);
+        self.begin(Verb::Write, name).run(bytes.len(), || self.requests.put(&key, bytes.clone())).await
     }
 
     pub async fn delete(&self, name: &str) -> Result<()> {

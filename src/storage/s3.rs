@@ -2,7 +2,6 @@
 //!
 //! The instance-metadata service is asked only for credentials, and only when nothing else supplies them.
 
-use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::{PoisonError, RwLock};
 
@@ -14,12 +13,9 @@ use aws_sdk_s3::config::{
     StalledStreamProtectionConfig,
 };
 use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
-use aws_sdk_s3::primitives::ByteStream;
 use aws_sdk_s3::types::{ChecksumAlgorithm, CompletedMultipartUpload, CompletedPart};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use http_body::Frame;
-use http_body_util::StreamBody;
 use secrecy::{ExposeSecret, SecretString};
 
 use super::fault::{Fault, Kind, causes};
@@ -148,16 +144,10 @@ impl Requests for Client {
         })
     }
 
-    /// The SDK would leave a stream unsigned, and put its checksum in a trailer.
-    fn needs_one_piece(&self) -> bool {
-        self.options.signs_bodies || self.checksum().is_some()
-    }
-
-    fn put<'a>(&'a self, key: &'a str, pieces: &'a [Bytes]) -> Answer<'a, ()> {
+    fn put<'a>(&'a self, key: &'a str, bytes: Bytes) -> Answer<'a, ()> {
         Box::pin(async move {
             let request = |sdk: aws_sdk_s3::Client| {
-                let size = pieces.iter().map(|piece| piece.len() as i64).sum();
-                let put = new_object!(self, sdk.put_object(), key).content_length(size).body(body(pieces)).customize();
+                let put = new_object!(self, sdk.put_object(), key).body(bytes.clone().into()).customize();
                 if self.options.signs_bodies { put } else { put.disable_payload_signing() }.send()
             };
             self.send(request).await.map(drop)
@@ -212,14 +202,6 @@ impl Requests for Client {
                 .map(drop)
         })
     }
-}
-
-fn body(pieces: &[Bytes]) -> ByteStream {
-    if let [whole] = pieces {
-        return whole.clone().into();
-    }
-    let frames = Vec::from_iter(pieces.iter().cloned().map(Frame::data).map(Ok::<_, Infallible>));
-    ByteStream::from_body_1_x(StreamBody::new(stream::iter(frames)))
 }
 
 /// From a `Content-Range` of the form `bytes 100-199/5000`.

@@ -15,12 +15,7 @@ pub trait Requests: Send + Sync {
 
     fn get<'a>(&'a self, key: &'a str, range: Option<Range<u64>>) -> Answer<'a, Content>;
 
-    /// Whether `put` has to be given its object in one piece.
-    fn needs_one_piece(&self) -> bool {
-        false
-    }
-
-    fn put<'a>(&'a self, key: &'a str, pieces: &'a [Bytes]) -> Answer<'a, ()>;
+    fn put<'a>(&'a self, key: &'a str, bytes: Bytes) -> Answer<'a, ()>;
 
     fn delete<'a>(&'a self, key: &'a str) -> Answer<'a, ()>;
 

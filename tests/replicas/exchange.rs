@@ -1,4 +1,4 @@
-//! The kinds of exchange that the other tests do not use. Each is sent an object's blocks in its own way.
+//! The kinds of exchange that the other tests do not use.
 
 use redoubt_kit::cluster::{Layout, minio};
 use redoubt_kit::scratch_dir;

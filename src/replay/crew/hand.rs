@@ -49,8 +49,6 @@ pub struct Hand {
     session: Arc<Mutex<Session>>,
     /// What it has read, if there is no exchange.
     runs: Vec<sort::Run>,
-    /// The share that it last uploaded, until it first folds.
-    sent: ship::Sent,
     atlas: Option<Arc<Atlas>>,
     held: HashMap<u32, Folded>,
     /// Parts from other hands that are to be written, and have yet to be folded here. The most urgent is last.
@@ -69,8 +67,8 @@ impl Hand {
         exchange: Option<Storage>,
         tell: Tell,
     ) -> Self {
-        let (runs, sent, atlas, held, backlog, writing) = Default::default();
-        Self { job, rows, exchange, tell, target, session, runs, sent, atlas, held, backlog, writing }
+        let (runs, atlas, held, backlog, writing) = Default::default();
+        Self { job, rows, exchange, tell, target, session, runs, atlas, held, backlog, writing }
     }
 
     /// Obeys one order after another, while the writing goes on beside. Returns only when either fails.
@@ -137,14 +135,12 @@ impl Hand {
 
     async fn read(&mut self, share: u32, files: Vec<u32>) -> Result<()> {
         let Job { shop, store, .. } = &*self.job;
-        self.sent = ship::Sent::default();
         let (mut sorted, has_keyspaces) = self.rows.sort(files, &self.job).await?;
         let (runs, mut shipment) = (std::mem::take(&mut sorted.runs), None);
         match &self.exchange {
             Some(exchange) => {
-                let (shipped, sent) =
-                    ship::export(runs, self.rows.stop().0, format!("runs-{share}"), exchange, shop, store).await?;
-                (shipment, self.sent) = (Some(shipped), sent);
+                shipment =
+                    Some(ship::export(runs, self.rows.stop().0, format!("runs-{share}"), exchange, shop, store).await?)
             }
             None => self.runs = runs,
         }
@@ -277,8 +273,7 @@ impl Hand {
         let runs = match &self.exchange {
             Some(exchange) => {
                 let wanted = missing.iter().map(wanted).collect();
-                ship::import(&atlas.shipments, wanted, std::mem::take(&mut self.sent), exchange, &job.shop, &job.store)
-                    .await?
+                ship::import(&atlas.shipments, wanted, exchange, &job.shop, &job.store).await?
             }
             None => std::mem::take(&mut self.runs),
         };

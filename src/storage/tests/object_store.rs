@@ -77,7 +77,7 @@ impl Requests for Scripted {
         read_only()
     }
 
-    fn put<'a>(&'a self, _: &'a str, _: &'a [Bytes]) -> Answer<'a, ()> {
+    fn put<'a>(&'a self, _: &'a str, _: Bytes) -> Answer<'a, ()> {
         read_only()
     }
 

@@ -64,7 +64,7 @@ pub enum Command {
     /// Compare every key that the log touches with the target, and write nothing
     #[command(after_help = examples!(
         "redoubt verify --storage s3://dr-logs/redo --sink-uri mysql://root@db:3306/",
-        "redoubt verify --storage s3://dr-logs/redo --sink-uri mysql://db:3306/ --filter 'shop.*' --show-rows",
+        "redoubt verify --storage s3://dr-logs/redo --sink-uri mysql://db/ --filter 'shop.*' --show-rows",
     ))]
     Verify(Apply),
     /// Copy one meta and the files that it needs out of a live changefeed's storage
@@ -132,10 +132,10 @@ pub enum Command {
 pub enum Redo {
     /// Bring a target to the end of a log, or to --until. Run it again to resume
     #[command(after_help = examples!(
-        "redoubt apply --storage s3://dr-logs/redo --sink-uri 'mysql://root@db:3306/?time-zone=UTC' --dry-run",
-        "redoubt apply --storage s3://dr-logs/redo --sink-uri 'mysql://root@db:3306/?time-zone=UTC' --verify",
+        "redoubt apply --storage s3://dr-logs/redo --sink-uri 'mysql://root@db/?time-zone=UTC' --dry-run",
+        "redoubt apply --storage s3://dr-logs/redo --sink-uri 'mysql://root@db/?time-zone=UTC' --verify",
         "redoubt apply --storage s3://dr-logs/redo --sink-uri mysql://db:3306/ --until 2026-12-20T14:30:00Z",
-        "redoubt apply --storage s3://dr-logs/binlog --sink-uri mysql://db/ --from night.sql.gz --before 0-1-57",
+        "redoubt apply --storage s3://dr-logs/binlog --sink-uri mysql://db/ --from dump.sql --before 0-1-57",
     ))]
     Apply(Apply),
     /// Print the range that a log can replay

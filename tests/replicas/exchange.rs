@@ -1,8 +1,9 @@
-//! The kinds of exchange that the other tests do not use.
+//! The kinds of exchange, and the size of ranges, that the other tests do not use.
 
 use redoubt_kit::cluster::{Layout, minio};
-use redoubt_kit::scratch_dir;
-use redoubt_kit::stores::Azurite;
+use redoubt_kit::stores::{Azurite, BUCKET};
+use redoubt_kit::workload::{Kind, Spec, Workload};
+use redoubt_kit::{Fault, scratch_dir};
 use serde_json::json;
 
 use crate::site::{ROWS, Site, calm, sharing};
@@ -33,4 +34,27 @@ fn a_bucket_that_wants_checksums_carries_a_job() {
 fn azure_carries_a_job() {
     let azurite = Azurite::start();
     spread_through(&azurite.uri("exchange"));
+}
+
+#[test]
+fn ranges_that_are_folded_as_they_download_survive_cut_requests_and_a_lost_replica() {
+    let mut site = Site::start(Layout::default());
+    // About 100 MB, so that each reader has over 256 KiB of every range.
+    let spec = Spec { tables: 1, files: 12, text_bytes: 16_000, ..Spec::new(Kind::Inserts, ROWS) };
+    let workload = Workload::generate(&spec);
+    workload.load_target(&site.target);
+    let exchange = site.cluster.exchange();
+    let cut =
+        |nth, verb| exchange.network.on_nth(nth, format!("{verb} /{BUCKET}/{}/", exchange.prefix), Fault::DropReply);
+    let cuts = [cut(5, "PUT"), cut(20, "GET")];
+
+    site.apply("j", &workload.uri(), json!({ "max_rows_per_second": 1000 }));
+    site.writing("j");
+    let worker = (site.cluster.owner("j") + 1) % 3;
+    site.cluster[worker].kill();
+
+    let job = site.cluster.ended("j", "SUCCEEDED");
+    assert!(cuts.iter().all(|cut| cut.fired()), "{job:#}");
+    assert_eq!(workload.assert_recovered(&site.target), ROWS);
+    site.assert_exchange_is_cleaned();
 }

@@ -24,6 +24,14 @@ impl Block {
         }
     }
 
+    /// As how many stored blocks it counts when work is shared out.
+    pub fn weight(&self, block_size: usize) -> usize {
+        match self {
+            Self::Shipped(piece) if piece.may_be_read_ahead() => piece.len().div_ceil(block_size),
+            _ => 1,
+        }
+    }
+
     /// The memory that reading it takes.
     pub fn read_cost(&self) -> usize {
         match self {

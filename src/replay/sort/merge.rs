@@ -1,4 +1,5 @@
-//! Merges runs. A merge holds one block of each run, so the number of runs merged at once is bounded by memory.
+//! Merges runs. A merge holds one block of each, or two of a run that is in the exchange, so the number of runs merged
+//! at once is bounded by memory.
 
 use std::cmp::Ordering;
 use std::collections::BinaryHeap;
@@ -56,8 +57,11 @@ impl Slice {
         }
         while let Some(mut cursor) = heap.peek_mut() {
             visit(cursor.entry())?;
-            if !cursor.advance(shop, &read)? || cursor.rank >= self.ranks.end {
+            let advanced = cursor.advance(shop, &read);
+            // One that has failed has no entry either, and the heap would compare it.
+            if !matches!(advanced, Ok(true)) || cursor.rank >= self.ranks.end {
                 PeekMut::pop(cursor);
+                advanced?;
             }
         }
         Ok(())
@@ -69,10 +73,11 @@ pub fn room(shop: &Workshop) -> u64 {
     shop.budget.working / shop.budget.threads as u64 * 3 / 4
 }
 
-/// Merges runs until one thread can hold a block of each, and then cuts them into a slice for each thread.
+/// Merges runs until one thread can read them all at once, and then cuts them into a slice for each thread.
 pub async fn slices(mut runs: Vec<Run>, shop: &Workshop, store: &Store) -> Result<Vec<Slice>> {
     let (threads, room) = (shop.budget.threads, room(shop));
-    while runs.len() > 2 && runs.iter().map(Run::read_cost).sum::<u64>() > room {
+    let cost = |runs: &[Run]| runs.iter().map(Run::read_cost).sum::<u64>();
+    while runs.len() > 2 && cost(&runs) > room {
         let mut shares: Vec<Vec<Vec<Run>>> = (0..threads).map(|_| Vec::new()).collect();
         for (at, group) in groups(runs, room).into_iter().enumerate() {
             shares[at % threads].push(group);
@@ -83,10 +88,12 @@ pub async fn slices(mut runs: Vec<Run>, shop: &Workshop, store: &Store) -> Resul
         });
         runs = merged.await?.into_iter().flatten().collect();
     }
-    let by_size = |(first, block): &(u128, Block)| repeat_n(*first, block.len().div_ceil(shop.budget.block_size));
+    let by_size = |(first, block): &(u128, Block)| repeat_n(*first, block.weight(shop.budget.block_size));
     let mut firsts: Vec<u128> = runs.iter().flat_map(|run| run.0.iter().flat_map(by_size)).collect();
     firsts.sort_unstable();
-    let parts = (firsts.len() / BLOCKS_PER_THREAD).clamp(1, threads);
+    // Two runs of huge rows can still be more than a thread's room.
+    let affordable = (shop.budget.spendable() / cost(&runs).max(1)) as usize;
+    let parts = (firsts.len() / BLOCKS_PER_THREAD).min(affordable).clamp(1, threads);
     let inner = (1..parts).map(|part| firsts[firsts.len() * part / parts]);
     let bounds: Vec<u128> = [0].into_iter().chain(inner).chain([u128::MAX]).collect();
     Ok(bounds.windows(2).map(|pair| Slice::new(&runs, pair[0]..pair[1])).collect())
@@ -96,7 +103,7 @@ pub fn bytes(slices: &[Slice]) -> u64 {
     slices.iter().flat_map(|slice| slice.runs.iter().flatten()).map(|block| block.len() as u64).sum()
 }
 
-/// What merging all the slices at once takes: a block of each run, and the blocks being filled.
+/// What merging all the slices at once takes: the blocks being read, and those being filled.
 pub fn memory(slices: &[Slice], shop: &Workshop) -> u64 {
     let largest = |run: &Vec<Block>| run.iter().map(Block::read_cost).max().unwrap_or(0);
     let each = |slice: &Slice| slice.runs.iter().map(largest).sum::<usize>() + 4 * shop.budget.block_size;
@@ -188,3 +195,62 @@ impl PartialEq for Cursor {
 }
 
 impl Eq for Cursor {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::error::Code;
+    use crate::quota::{MIB, Quota};
+    use crate::replay::sort::entry::{Fields, KEYLESS};
+    use crate::work::Budget;
+
+    fn site(quota: u64) -> (Workshop, Store) {
+        let mut shop = Workshop::new(Quota::new(quota), &Default::default());
+        shop.budget = Budget::new(quota, 16);
+        // No block stays in memory.
+        shop.budget.blocks = 0;
+        let store = Store::new(&shop, std::env::temp_dir());
+        (shop, store)
+    }
+
+    fn run(keys: Range<u64>, prefix: &[u8], new: &[u8], store: &Store) -> Run {
+        let mut run = RunWriter::new(store);
+        for key in keys {
+            let (key, flags) = (&[prefix, &key.to_be_bytes()].concat(), KEYLESS);
+            let fields =
+                Fields { segment: 0, version: (1, 1), layout: 0, file: 0, flags, old_hash: 0, key, old: &[], new };
+            fields.write(run.room(fields.size()).unwrap());
+        }
+        run.finish().unwrap()
+    }
+
+    #[tokio::test]
+    async fn a_cancel_among_equal_ranks_is_reported_as_one() {
+        let (shop, store) = site(16 * MIB);
+        let runs = [(); 2].map(|()| run(0..2000, b"customer", &[1; 100], &store));
+        let cancel = |_: Entry<'_>| {
+            shop.cancel.cancel();
+            Ok(())
+        };
+
+        let error = Slice::new(&runs, 0..u128::MAX).for_each(&shop, drop, cancel).unwrap_err();
+
+        assert_eq!(error.code, Code::Cancelled);
+    }
+
+    #[tokio::test]
+    async fn huge_rows_are_merged_on_no_more_threads_than_can_hold_them() {
+        let (shop, store) = site(64 * MIB);
+        let slices_of = async |huge: usize| {
+            let with_huge_row = |()| {
+                let (mut run, last) =
+                    (run(0..20_000, b"", &[1; 100], &store), run(20_000..20_001, b"", &vec![1; huge], &store));
+                run.0.extend(last.0);
+                run
+            };
+            slices([(); 2].map(with_huge_row).into(), &shop, &store).await.unwrap().len()
+        };
+
+        assert_eq!((slices_of(1 << 20).await, slices_of(12 << 20).await), (2, 1));
+    }
+}

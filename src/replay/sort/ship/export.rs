@@ -72,7 +72,9 @@ impl Packer<'_> {
             }
         }
         let open = &self.buffer[self.open..];
-        if !open.is_empty() && (open.len() >= self.extent_bytes || Entry(open).segment() != entry.segment()) {
+        if !open.is_empty()
+            && (open.len() + entry.0.len() > self.extent_bytes || Entry(open).segment() != entry.segment())
+        {
             self.end_extent();
         }
         self.last = self.buffer.len();

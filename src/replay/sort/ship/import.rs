@@ -1,10 +1,12 @@
 //! Turns the key ranges that a replica holds into runs.
 //!
-//! A large piece is merged straight from its download, so it takes no scratch space. Small ones would cost a request
-//! each that way. They are fetched beforehand, many to a request, and stored.
+//! A large piece is merged straight from its download, without being stored first. Small ones would cost a
+//! request each that way. They are fetched beforehand, many to a request, and stored.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
+
+use tokio::sync::Semaphore;
 
 use super::piece::{Piece, Source};
 use super::{Shipment, Wanted, request_bytes};
@@ -19,9 +21,10 @@ use crate::work::Workshop;
 
 /// Fetching this much in vain is cheaper than another request.
 const WASTE_BYTES: u64 = 256 * KIB;
-const FETCHING_THREADS: usize = 4;
-/// A merge holds two pieces of each shipment. The HTTP client's buffer takes up to one more.
-const PIECES_HELD: u64 = 3;
+/// Their buffers in the HTTP client fit in what a merge leaves of its thread's memory.
+const REQUESTS_PER_THREAD: usize = 4;
+/// By a merge, of each shipment.
+const PIECES_HELD: u64 = 2;
 
 /// Returns a run for each shipment.
 pub async fn import(
@@ -31,8 +34,13 @@ pub async fn import(
     shop: &Workshop,
     store: &Store,
 ) -> Result<Vec<Run>> {
-    let piece_bytes = request_bytes(shop).min(merge::room(shop) / PIECES_HELD / shipments.len().max(1) as u64) as usize;
-    let source = Arc::new(Source { shipments: shipments.clone(), wanted, exchange: exchange.clone(), piece_bytes });
+    let source = Arc::new(Source {
+        shipments: shipments.clone(),
+        wanted,
+        exchange: exchange.clone(),
+        piece_bytes: shipments.iter().map(|shipment| piece_bytes(shipment, shipments.len(), shop)).collect(),
+        requests: Semaphore::new(shop.budget.threads * REQUESTS_PER_THREAD),
+    });
     let (small, large): (Vec<_>, Vec<_>) =
         cut(&source).into_iter().partition(|piece| piece.len() as u64 <= WASTE_BYTES);
     let mut blocks = fetch(small, shop, store).await?;
@@ -41,6 +49,14 @@ pub async fn import(
     let mut runs: Vec<Run> = shipments.iter().map(|_| Run::default()).collect();
     blocks.into_iter().for_each(|(piece, block)| runs[piece.shipment].0.push((piece.first_rank(), block)));
     Ok(runs)
+}
+
+/// Small enough to merge all shipments at once. But an extent is never cut, so if those are larger, it is as large as
+/// they are, as long as two shipments can be merged.
+fn piece_bytes(shipment: &Shipment, shipments: usize, shop: &Workshop) -> usize {
+    let among = |runs: usize| merge::room(shop) / PIECES_HELD / runs as u64;
+    let extents = shipment.extents.iter().map(|extent| extent.length).filter(|&length| length <= among(2));
+    extents.fold(request_bytes(shop).min(among(shipments)), u64::max) as usize
 }
 
 fn cut(source: &Arc<Source>) -> Vec<Piece> {
@@ -53,7 +69,7 @@ fn cut(source: &Arc<Source>) -> Vec<Piece> {
                 let joins = |&place: &usize| {
                     let (last, next) = (&from.extents[place - 1], &from.extents[place]);
                     (next.object, next.offset) == (last.object, last.offset + last.length)
-                        && next.offset + next.length <= first.offset + source.piece_bytes as u64
+                        && next.offset + next.length <= first.offset + source.piece_bytes[shipment] as u64
                 };
                 let end = (left.start + 1..left.end).find(|place| !joins(place)).unwrap_or(left.end);
                 pieces.push(Piece { source: source.clone(), shipment, wanted, places: left.start..end });
@@ -93,7 +109,7 @@ fn bundle(mut pieces: Vec<Piece>, most_bytes: u64) -> Vec<Request> {
 /// Stores each piece as one block.
 async fn fetch(pieces: Vec<Piece>, shop: &Workshop, store: &Store) -> Result<Vec<(Piece, Block)>> {
     let requests = bundle(pieces, request_bytes(shop));
-    let threads = vec![(); shop.budget.threads.max(FETCHING_THREADS).min(requests.len())];
+    let threads = vec![(); shop.budget.threads.max(REQUESTS_PER_THREAD).min(requests.len())];
     let _reserved = shop.quota.require("fetching sorted changes", shop.budget.spendable())?;
     let (store, requests) = (store.clone(), Mutex::new(requests));
     let fetching = shop.in_parallel(threads, move |(), shop| {

@@ -127,7 +127,7 @@ fn object_bytes(shop: &Workshop) -> u64 {
     (shop.budget.working / shop.budget.threads as u64 / 16).min(LARGEST_OBJECT)
 }
 
-/// The most that should be downloaded at once, and so the most for an extent.
+/// The most that should be downloaded at once, and so the most for an extent of several entries.
 fn request_bytes(shop: &Workshop) -> u64 {
     object_bytes(shop).min(REUSED_BYTES)
 }

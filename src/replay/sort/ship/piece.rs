@@ -3,10 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Extent, Shipment, Wanted, check, of_exchange};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::replay::sort::entry::{self, Entry};
 use crate::storage::{Object, Storage};
 use crate::work::Workshop;
@@ -16,8 +17,9 @@ pub(super) struct Source {
     pub shipments: Arc<[Shipment]>,
     pub wanted: Vec<Wanted>,
     pub exchange: Storage,
-    /// Only a piece of one extent is larger.
-    pub piece_bytes: usize,
+    /// For each shipment. Only a piece of one extent is larger.
+    pub piece_bytes: Vec<usize>,
+    pub requests: Semaphore,
 }
 
 /// Extents that lie side by side in one object, and are read for one `Wanted`. There is at least one.
@@ -65,18 +67,22 @@ impl Piece {
         (self.span().end - self.span().start) as usize
     }
 
+    fn usual_bytes(&self) -> usize {
+        self.source.piece_bytes[self.shipment]
+    }
+
     pub fn may_be_read_ahead(&self) -> bool {
-        self.len() <= self.source.piece_bytes
+        self.len() <= self.usual_bytes()
     }
 
     /// Buffers are of one size, so that the next piece can use the same.
     fn buffer_bytes(&self) -> usize {
-        self.len().max(self.source.piece_bytes)
+        self.len().max(self.usual_bytes())
     }
 
     /// With the piece after it.
     pub fn read_cost(&self) -> usize {
-        self.buffer_bytes() + self.source.piece_bytes
+        self.buffer_bytes() + self.usual_bytes()
     }
 
     /// Leaves out extents that have none of these ranks.
@@ -98,8 +104,11 @@ impl Piece {
 
     /// Any bytes of its object.
     pub(super) fn download_span(&self, span: Range<u64>, buffer: Vec<u8>, shop: &Workshop) -> Download {
-        let (exchange, object) = (self.source.exchange.clone(), self.object().clone());
-        let reading = async move { exchange.read_part_into(&object, span, buffer).await };
+        let piece = self.clone();
+        let reading = async move {
+            let _turn = piece.source.requests.acquire().await.map_err(Error::internal)?;
+            piece.source.exchange.read_part_into(piece.object(), span, buffer).await
+        };
         Download(AbortOnDropHandle::new(tokio::spawn(shop.track(reading))))
     }
 

@@ -7,17 +7,21 @@ use crate::replay::sort::{Run, Sorter, merge};
 use crate::replay::store::Store;
 use crate::retry::Retry;
 use crate::storage::{Location, Storage};
+use crate::work::Budget;
 
 /// Segment, key, commit ts and layout.
 type Seen = (u32, Vec<u8>, u64, u32);
 
+/// Under the smallest quota it is larger than an object should be.
+const HUGE_ROW: usize = 800_000;
 const SEGMENTS: u32 = 3;
 /// A range's id is its segment times this, plus its place.
 const RANGES: u32 = 10_000;
 
 async fn site(quota: u64) -> (tempfile::TempDir, Workshop, Store, Storage) {
     let dir = tempfile::tempdir().unwrap();
-    let shop = Workshop::new(Quota::new(quota), &Default::default());
+    let mut shop = Workshop::new(Quota::new(quota), &Default::default());
+    shop.budget = Budget::new(quota, 4);
     let store = Store::new(&shop, dir.path().to_owned());
     let retry = Retry::within(std::time::Duration::ZERO);
     let exchange = Storage::open(Location::directory(dir.path()), retry).await.unwrap();
@@ -45,8 +49,7 @@ async fn ship(readers: u32, exchange: &Storage, shop: &Workshop, store: &Store) 
             // Hot keys span extents, and long ones agree beyond a bound's length.
             let key = [&vec![b'k'; [0, 9, 47, 60][random.usize(..4)]][..], &random.u16(..300).to_be_bytes()].concat();
             let (segment, version) = (random.u32(..SEGMENTS), (u64::from(commit * readers + reader), 0));
-            // A few rows are larger than a piece should be.
-            let new = &vec![1; if commit == 5000 { 800_000 } else { 250 }];
+            let new = &vec![1; if commit == 5000 { HUGE_ROW } else { 250 }];
             let flags = KEYLESS;
             let fields = Fields { segment, version, layout: 0, file: 0, flags, old_hash: 0, key: &key, old: &[], new };
             sorter.push(&fields).unwrap();
@@ -76,7 +79,6 @@ fn ranges(shipment: &Shipment, step: usize) -> impl Iterator<Item = Wanted> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn ranges_of_any_size_bring_each_entry_once() {
-    // Nine readers' pieces take two passes under the smallest quota. The larger one allows two threads.
     for (quota, readers) in [(MIN_JOB_QUOTA, 9), (64 * MIB, 2)] {
         let (_dir, shop, store, exchange) = site(quota).await;
         let (shipments, written) = ship(readers, &exchange, &shop, &store).await;
@@ -99,10 +101,10 @@ async fn ranges_of_any_size_bring_each_entry_once() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn large_pieces_take_no_room_before_the_merge() {
-    let (_dir, shop, store, exchange) = site(256 * MIB).await;
+    let (dir, shop, store, exchange) = site(256 * MIB).await;
     let (shipments, written) = ship(2, &exchange, &shop, &store).await;
     drop(store);
-    let store = Store::new(&shop, "/dev/null/no-scratch".into());
+    let store = Store::new(&shop, dir.path().to_owned());
 
     let runs = import(&shipments, ranges(&shipments[0], usize::MAX).collect(), &exchange, &shop, &store).await.unwrap();
 
@@ -115,18 +117,22 @@ async fn a_changed_byte_or_a_lost_object_is_noticed_in_small_and_large_pieces() 
     let (dir, shop, store, exchange) = site(MIN_JOB_QUOTA).await;
     let (shipments, _) = ship(2, &exchange, &shop, &store).await;
     let fails_with = async |cause: &str| {
-        for step in [7, usize::MAX] {
+        for (step, is_small) in [(7, true), (usize::MAX, false)] {
             let runs = import(&shipments, ranges(&shipments[0], step).collect(), &exchange, &shop, &store).await;
+            assert_eq!(runs.is_err(), is_small);
             let error = async { merged(runs?, &shop, &store).await }.await.err().unwrap();
             assert_eq!((error.code, error.cause.as_str()), (Code::StorageUnavailable, cause));
         }
     };
 
-    let path = dir.path().join("r1-0-0");
+    // In the middle of a run, among keys that agree in their first bytes.
+    let name = &shipments[1].objects[1..].iter().find(|object| object.size < HUGE_ROW as u64).unwrap().name;
+    let path = dir.path().join(name);
     let mut bytes = std::fs::read(&path).unwrap();
-    bytes[0] ^= 1;
+    let middle = bytes.len() / 2;
+    bytes[middle] ^= 1;
     std::fs::write(&path, bytes).unwrap();
-    fails_with("the exchange: r1-0-0 is not as it was written").await;
+    fails_with(&format!("the exchange: {name} is not as it was written")).await;
 
     std::fs::remove_file(&path).unwrap();
     fails_with("the exchange lacks an object that a replica wrote there, or has another").await;

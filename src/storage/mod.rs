@@ -17,7 +17,6 @@ mod service;
 #[cfg(test)]
 mod tests;
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -142,25 +141,14 @@ impl Storage {
     }
 
     /// Some bytes of an object as it was listed.
-    pub async fn read_part(&self, object: &Object, range: Range<u64>) -> Result<Bytes> {
-        self.read_part_into(object, range, Vec::new()).await.map(Bytes::from)
-    }
-
-    /// As `read_part`, in the memory of `buffer` and in place of its bytes.
-    pub async fn read_part_into(&self, object: &Object, range: Range<u64>, mut buffer: Vec<u8>) -> Result<Vec<u8>> {
+    pub async fn read_part(&self, object: &Object, range: std::ops::Range<u64>) -> Result<Bytes> {
         match &self.store {
             Store::Nowhere => Err(fault::vanished(&self.location)),
             Store::Local(directory) => {
                 let (directory, object) = (directory.clone(), object.clone());
-                self.on_disk(move || {
-                    let length = (range.end - range.start) as usize;
-                    buffer.reserve_exact(length.saturating_sub(buffer.len()));
-                    buffer.resize(length, 0);
-                    directory.open(&object)?.fill_at(&mut buffer, range.start).map(|()| buffer)
-                })
-                .await
+                self.on_disk(move || directory.open(&object)?.read_range(range)).await
             }
-            Store::Remote(remote) => remote.read_range_into(object, range, &Version::default(), buffer).await,
+            Store::Remote(remote) => remote.read_range(object, range, &Version::default()).await,
         }
     }
 
@@ -211,7 +199,7 @@ impl Storage {
         }
     }
 
-    async fn read_range(&self, source: &Source<'_>, object: &Object, range: Range<u64>) -> Result<Bytes> {
+    async fn read_range(&self, source: &Source<'_>, object: &Object, range: std::ops::Range<u64>) -> Result<Bytes> {
         match source {
             Source::Local(file) => {
                 let file = file.clone();

@@ -99,20 +99,9 @@ impl Remote {
 
     /// Gives exactly the bytes of `range`, from the object as it was listed.
     pub async fn read_range(&self, object: &Object, range: Range<u64>, version: &Version) -> Result<Bytes> {
-        self.read_range_into(object, range, version, Vec::new()).await.map(Bytes::from)
-    }
-
-    pub async fn read_range_into(
-        &self,
-        object: &Object,
-        range: Range<u64>,
-        version: &Version,
-        mut bytes: Vec<u8>,
-    ) -> Result<Vec<u8>> {
         let (key, mut operation) = (self.bucket.key(&object.name), self.begin(Verb::Read, &object.name));
         let length = (range.end - range.start) as usize;
-        bytes.clear();
-        bytes.reserve_exact(length);
+        let mut bytes = Vec::with_capacity(length);
         while bytes.len() < length {
             let had = bytes.len();
             let start = range.start + had as u64;
@@ -134,7 +123,7 @@ impl Remote {
                 operation.failed(fault).await?;
             }
         }
-        Ok(bytes)
+        Ok(bytes.into())
     }
 
     pub async fn put(&self, name: &str, bytes: Bytes) -> Result<()> {

@@ -37,9 +37,9 @@ fn azure_carries_a_job() {
 }
 
 #[test]
-fn ranges_that_are_folded_as_they_download_survive_cut_requests_and_a_lost_replica() {
+fn ranges_that_span_objects_survive_cut_requests_and_a_lost_replica() {
     let mut site = Site::start(Layout::default());
-    // About 100 MB, so that each reader has over 256 KiB of every range.
+    // About 100 MB, so that each reader uploads many objects.
     let spec = Spec { tables: 1, files: 12, text_bytes: 16_000, ..Spec::new(Kind::Inserts, ROWS) };
     let workload = Workload::generate(&spec);
     workload.load_target(&site.target);

@@ -1,17 +1,15 @@
-//! Merges runs. A merge holds one block of each, or two of a run that is in the exchange, so the number of runs merged
-//! at once is bounded by memory.
+//! Merges runs. A merge holds one block of each run, so the number of runs merged at once is bounded by memory.
 
 use std::cmp::Ordering;
 use std::collections::BinaryHeap;
 use std::collections::binary_heap::PeekMut;
-use std::iter::repeat_n;
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::block::{Block, Reader};
 use super::entry::Entry;
 use super::{CACHE_LINE, Run, RunWriter, fetch};
 use crate::error::Result;
-use crate::replay::store::Store;
+use crate::replay::store::{Blob, Store};
 use crate::work::Workshop;
 
 /// Below this many blocks a second thread costs more than it saves.
@@ -22,18 +20,18 @@ const FETCHED_BYTES: usize = 2048;
 /// All entries in a range of ranks. Blocks are freed as they are read.
 pub struct Slice {
     ranks: Range<u128>,
-    runs: Vec<Vec<Block>>,
+    runs: Vec<Vec<Arc<Blob>>>,
 }
 
 impl Run {
     fn read_cost(&self) -> u64 {
-        self.0.iter().map(|(_, block)| block.read_cost() as u64).max().unwrap_or(0)
+        self.0.iter().map(|(_, blob)| blob.read_cost() as u64).max().unwrap_or(0)
     }
 
-    fn blocks_of(&self, ranks: &Range<u128>) -> Vec<Block> {
+    fn blocks_of(&self, ranks: &Range<u128>) -> Vec<Arc<Blob>> {
         let before = |rank| self.0.partition_point(|(first, _)| *first < rank);
         let blocks = self.0.get(before(ranks.start).saturating_sub(1)..before(ranks.end)).unwrap_or_default();
-        blocks.iter().map(|(_, block)| block.within(ranks)).collect()
+        blocks.iter().map(|(_, blob)| blob.clone()).collect()
     }
 }
 
@@ -50,8 +48,8 @@ impl Slice {
         mut visit: impl FnMut(Entry<'_>) -> Result<()>,
     ) -> Result<()> {
         let mut heap = BinaryHeap::with_capacity(self.runs.len());
-        for reader in Vec::from_iter(self.runs.into_iter().map(|blocks| Reader::new(blocks, shop))) {
-            let Some(mut cursor) = Cursor::open(reader, shop, &read)? else { continue };
+        for blocks in self.runs {
+            let Some(mut cursor) = Cursor::open(blocks)? else { continue };
             while cursor.rank < self.ranks.start && cursor.advance(shop, &read)? {}
             heap.extend(self.ranks.contains(&cursor.rank).then(|| Box::new(cursor)));
         }
@@ -68,14 +66,10 @@ impl Slice {
     }
 }
 
-/// What one thread's merge may hold of its runs' blocks.
-pub fn room(shop: &Workshop) -> u64 {
-    shop.budget.working / shop.budget.threads as u64 * 3 / 4
-}
-
-/// Merges runs until one thread can read them all at once, and then cuts them into a slice for each thread.
+/// Merges runs until one thread can hold a block of each, and then cuts them into a slice for each thread.
 pub async fn slices(mut runs: Vec<Run>, shop: &Workshop, store: &Store) -> Result<Vec<Slice>> {
-    let (threads, room) = (shop.budget.threads, room(shop));
+    let threads = shop.budget.threads;
+    let room = shop.budget.working / threads as u64 * 3 / 4;
     let cost = |runs: &[Run]| runs.iter().map(Run::read_cost).sum::<u64>();
     while runs.len() > 2 && cost(&runs) > room {
         let mut shares: Vec<Vec<Vec<Run>>> = (0..threads).map(|_| Vec::new()).collect();
@@ -88,8 +82,7 @@ pub async fn slices(mut runs: Vec<Run>, shop: &Workshop, store: &Store) -> Resul
         });
         runs = merged.await?.into_iter().flatten().collect();
     }
-    let by_size = |(first, block): &(u128, Block)| repeat_n(*first, block.weight(shop.budget.block_size));
-    let mut firsts: Vec<u128> = runs.iter().flat_map(|run| run.0.iter().flat_map(by_size)).collect();
+    let mut firsts: Vec<u128> = runs.iter().flat_map(|run| run.0.iter().map(|(first, _)| *first)).collect();
     firsts.sort_unstable();
     // Two runs of huge rows can still be more than a thread's room.
     let affordable = (shop.budget.spendable() / cost(&runs).max(1)) as usize;
@@ -100,12 +93,12 @@ pub async fn slices(mut runs: Vec<Run>, shop: &Workshop, store: &Store) -> Resul
 }
 
 pub fn bytes(slices: &[Slice]) -> u64 {
-    slices.iter().flat_map(|slice| slice.runs.iter().flatten()).map(|block| block.len() as u64).sum()
+    slices.iter().flat_map(|slice| slice.runs.iter().flatten()).map(|blob| blob.len() as u64).sum()
 }
 
-/// What merging all the slices at once takes: the blocks being read, and those being filled.
+/// What merging all the slices at once takes: a block of each run, and the blocks being filled.
 pub fn memory(slices: &[Slice], shop: &Workshop) -> u64 {
-    let largest = |run: &Vec<Block>| run.iter().map(Block::read_cost).max().unwrap_or(0);
+    let largest = |run: &Vec<Arc<Blob>>| run.iter().map(|blob| blob.read_cost()).max().unwrap_or(0);
     let each = |slice: &Slice| slice.runs.iter().map(largest).sum::<usize>() + 4 * shop.budget.block_size;
     (slices.iter().map(each).sum::<usize>() as u64).min(shop.budget.spendable())
 }
@@ -140,28 +133,35 @@ struct Cursor {
     length: usize,
     /// The block is in the processor's cache up to here.
     fetched: usize,
-    reader: Reader,
+    block: Arc<Blob>,
+    buffer: Vec<u8>,
+    later: std::vec::IntoIter<Arc<Blob>>,
 }
 
 impl Cursor {
-    fn open(reader: Reader, shop: &Workshop, read: &impl Fn(u64)) -> Result<Option<Self>> {
-        let mut cursor = Self { rank: 0, at: 0, length: 0, fetched: 0, reader };
-        Ok(cursor.advance(shop, read)?.then_some(cursor))
+    fn open(blocks: Vec<Arc<Blob>>) -> Result<Option<Self>> {
+        let (mut later, mut buffer) = (blocks.into_iter(), Vec::new());
+        let Some(block) = later.next() else { return Ok(None) };
+        let first = Entry::first_of(block.read(&mut buffer)?);
+        Ok(Some(Self { rank: first.rank(), at: 0, length: first.0.len(), fetched: 0, block, buffer, later }))
     }
 
     #[inline]
     fn entry(&self) -> Entry<'_> {
-        Entry(&self.reader.bytes()[self.at..][..self.length])
+        Entry::first_of(&self.block.read_again(&self.buffer)[self.at..])
     }
 
     #[inline]
     fn advance(&mut self, shop: &Workshop, read: &impl Fn(u64)) -> Result<bool> {
         self.at += self.length;
-        while self.at == self.reader.bytes().len() {
-            let Some(start) = self.reader.next(shop, read)? else { return Ok(false) };
-            (self.at, self.fetched) = (start, 0);
+        if self.at == self.block.len() {
+            shop.check()?;
+            read(self.at as u64);
+            let Some(block) = self.later.next() else { return Ok(false) };
+            block.read(&mut self.buffer)?;
+            (self.block, self.at, self.fetched) = (block, 0, 0);
         }
-        let block = self.reader.bytes();
+        let block = self.block.read_again(&self.buffer);
         if self.at + FETCHED_BYTES / 8 >= self.fetched {
             let start = self.at.max(self.fetched);
             self.fetched = start + FETCHED_BYTES;

@@ -1,16 +1,14 @@
 //! Sorts entries by segment, key and version into runs, within a fixed amount of memory.
 
-mod block;
 pub mod entry;
 pub mod merge;
 pub mod ship;
 
 use std::sync::Arc;
 
-use block::Block;
 use entry::{Entry, Fields, KEYLESS, SAMPLED};
 
-use super::store::Store;
+use super::store::{Blob, Store};
 use crate::error::Result;
 use crate::quota::Reservation;
 use crate::work::Workshop;
@@ -32,9 +30,9 @@ fn fetch<'a>(bytes: impl Iterator<Item = &'a u8>) {
     std::hint::black_box(bytes.fold(0, |all, byte| all | byte));
 }
 
-/// Sorted entries, in blocks. Each has a rank that none of its entries is below, and none before it is above.
+/// Sorted entries, in blocks that each know their first rank.
 #[derive(Default)]
-pub struct Run(Vec<(u128, Block)>);
+pub struct Run(Vec<(u128, Arc<Blob>)>);
 
 struct RunWriter<'a> {
     store: &'a Store,
@@ -58,8 +56,7 @@ impl<'a> RunWriter<'a> {
 
     fn flush(&mut self) -> Result<()> {
         if !self.block.is_empty() {
-            let first = Entry::first_of(&self.block).rank();
-            self.run.0.push((first, Block::Stored(Arc::new(self.store.put(&mut self.block)?))));
+            self.run.0.push((Entry::first_of(&self.block).rank(), Arc::new(self.store.put(&mut self.block)?)));
         }
         Ok(())
     }

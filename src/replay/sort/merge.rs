@@ -68,25 +68,17 @@ impl Slice {
 
 /// Merges runs until one thread can hold a block of each, and then cuts them into a slice for each thread.
 pub async fn slices(mut runs: Vec<Run>, shop: &Workshop, store: &Store) -> Result<Vec<Slice>> {
-    let threads = shop.budget.threads;
-    let room = shop.budget.working / threads as u64 * 3 / 4;
-    let cost = |runs: &[Run]| runs.iter().map(Run::read_cost).sum::<u64>();
+    let room = shop.budget.working / shop.budget.threads as u64 * 3 / 4;
     while runs.len() > 2 && cost(&runs) > room {
-        let mut shares: Vec<Vec<Vec<Run>>> = (0..threads).map(|_| Vec::new()).collect();
-        for (at, group) in groups(runs, room).into_iter().enumerate() {
-            shares[at % threads].push(group);
-        }
         let (store, _reserved) = (store.clone(), shop.quota.require("merging", shop.budget.spendable())?);
-        let merged = shop.in_parallel(shares, move |share, shop| {
+        let merged = shop.in_parallel(shares(groups(runs, room), shop), move |share, shop| {
             share.into_iter().map(|group| merge(group, shop, &store)).collect::<Result<Vec<Run>>>()
         });
         runs = merged.await?.into_iter().flatten().collect();
     }
     let mut firsts: Vec<u128> = runs.iter().flat_map(|run| run.0.iter().map(|(first, _)| *first)).collect();
     firsts.sort_unstable();
-    // Two runs of huge rows can still be more than a thread's room.
-    let affordable = (shop.budget.spendable() / cost(&runs).max(1)) as usize;
-    let parts = (firsts.len() / BLOCKS_PER_THREAD).min(affordable).clamp(1, threads);
+    let parts = (firsts.len() / BLOCKS_PER_THREAD).clamp(1, threads_for(&runs, shop));
     let inner = (1..parts).map(|part| firsts[firsts.len() * part / parts]);
     let bounds: Vec<u128> = [0].into_iter().chain(inner).chain([u128::MAX]).collect();
     Ok(bounds.windows(2).map(|pair| Slice::new(&runs, pair[0]..pair[1])).collect())
@@ -101,6 +93,25 @@ pub fn memory(slices: &[Slice], shop: &Workshop) -> u64 {
     let largest = |run: &Vec<Arc<Blob>>| run.iter().map(|blob| blob.read_cost()).max().unwrap_or(0);
     let each = |slice: &Slice| slice.runs.iter().map(largest).sum::<usize>() + 4 * shop.budget.block_size;
     (slices.iter().map(each).sum::<usize>() as u64).min(shop.budget.spendable())
+}
+
+fn cost(runs: &[Run]) -> u64 {
+    runs.iter().map(Run::read_cost).sum()
+}
+
+/// How many such merges may run at once. Even two runs can be more than a thread's room, if their rows are huge.
+fn threads_for(runs: &[Run], shop: &Workshop) -> usize {
+    ((shop.budget.spendable() / cost(runs).max(1)) as usize).clamp(1, shop.budget.threads)
+}
+
+/// The groups that each thread merges, one after another.
+fn shares(groups: Vec<Vec<Run>>, shop: &Workshop) -> Vec<Vec<Vec<Run>>> {
+    let threads = groups.iter().map(|group| threads_for(group, shop)).min().unwrap_or(1);
+    let mut shares: Vec<Vec<Vec<Run>>> = (0..threads).map(|_| Vec::new()).collect();
+    for (at, group) in groups.into_iter().enumerate() {
+        shares[at % threads].push(group);
+    }
+    shares
 }
 
 fn groups(runs: Vec<Run>, room: u64) -> Vec<Vec<Run>> {
@@ -252,5 +263,16 @@ mod tests {
         };
 
         assert_eq!((slices_of(1 << 20).await, slices_of(12 << 20).await), (2, 1));
+    }
+
+    #[tokio::test]
+    async fn an_earlier_pass_over_huge_rows_takes_no_more_threads_either() {
+        let (shop, store) = site(64 * MIB);
+        let groups_by_thread = |huge: usize| {
+            let pair = |()| Vec::from([(); 2].map(|()| run(0..1, b"", &vec![1; huge], &store)));
+            Vec::from_iter(shares([(); 2].map(pair).into(), &shop).iter().map(Vec::len))
+        };
+
+        assert_eq!((groups_by_thread(1 << 20), groups_by_thread(12 << 20)), (vec![1, 1], vec![2]));
     }
 }

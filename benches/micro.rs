@@ -161,7 +161,8 @@ fn target_table() -> Table {
         generated: false,
         auto_increment: false,
         octets: u64::MAX,
-        computed_default: false,
+        has_random_default: false,
+        stored_from: None,
     };
     let columns = [("id", &integer), ("k", &integer), ("c", &text), ("pad", &text)].map(column).into();
     Table { name: TableName::new("bench", "t"), columns, ..Table::default() }

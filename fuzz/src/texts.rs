@@ -43,12 +43,13 @@ fn logged(sql: &[u8]) {
     for (sql_mode, collation) in modes.iter().flat_map(|modes| [8, 28, 45].map(|number| (modes.clone(), number))) {
         let collations = vec![("character_set_client", collation)];
         let context = QueryContext { sql_mode, collations, ..QueryContext::default() };
-        let query = Query { sql: sql.to_vec(), schema: "db".to_owned(), context, obstacle: None };
+        let query = Query { sql: sql.to_vec(), schema: "db".to_owned(), context, ..Query::default() };
+        let _ = (sql::program(&query), sql::Body::read(sql, "db", ""), sql::is_random(&String::from_utf8_lossy(sql)));
         let _ = (sql::time_use(&query), sql::words(&String::from_utf8_lossy(&query.sql)));
         let tables = match sql::classify(&query) {
             Logged::Ddl(statement) => {
                 assert_eq!(statement.sql, sql);
-                let _ = sql::tidb_type(&statement);
+                let _ = (sql::tidb_type(&statement), sql::has_random_default(&statement));
                 let all = sql::narrowed(&statement, &|_, _| true).expect("everything was kept");
                 if all.sql != sql {
                     let again = Query { sql: all.sql.clone(), ..Query::default() };
@@ -56,7 +57,7 @@ fn logged(sql: &[u8]) {
                 }
                 statement.tables()
             }
-            Logged::Dml { writes, reads, .. } => [writes, reads].concat(),
+            Logged::Dml(dml) | Logged::CreateSelect(_, dml) | Logged::CreateTemporary { dml, .. } => [dml.writes, dml.reads].concat(),
             _ => continue,
         };
         assert!(tables.iter().all(|name| !name.schema.is_empty()));

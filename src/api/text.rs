@@ -124,7 +124,7 @@ fn write_report(out: &mut String, report: &pb::Report, range: &pb::Range) -> fmt
         let at = ddl.position.clone().unwrap_or_default();
         let mut ts = at.tso.unwrap_or_default().to_string();
         if at.is_in_binlog() {
-            write!(ts, " ({}, {})", at.transaction(), at.time.unwrap_or_default())?;
+            ts = format!("{} ({}, number {ts})", at.transaction(), at.time.unwrap_or_default());
         }
         let outcome = words(ddl.outcome().as_str_name(), "DDL_OUTCOME_");
         writeln!(out, "  {ts} {outcome}: {}", ddl.sql.replace('\n', " "))?;

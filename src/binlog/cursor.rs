@@ -301,8 +301,7 @@ impl TransactionSink for Guarded<'_> {
 
     fn query(&mut self, query: &Query) -> Result<()> {
         let outcome = if self.undone {
-            let obstacle = "it was rolled back, which left its changes to non-transactional tables in place";
-            self.sink.query(&Query { obstacle: Some(obstacle.to_owned()), ..query.clone() })
+            self.sink.query(&Query { is_undone: true, ..query.clone() })
         } else {
             self.sink.query(query)
         };

@@ -78,6 +78,8 @@ pub mod kind {
 pub mod flag {
     /// On a format description: the server has not closed the file.
     pub const IN_USE: u16 = 0x01;
+    /// On a statement: it depends on its session's id or temporary tables.
+    pub const THREAD_SPECIFIC: u16 = 0x04;
     pub const SUPPRESS_USE: u16 = 0x08;
     /// Made up for one connection; it is in no file of the source.
     pub const ARTIFICIAL: u16 = 0x20;
@@ -171,6 +173,13 @@ impl Format {
         }
         let flavor = if mariadb { Flavor::MariaDb } else { Flavor::MySql };
         Ok(Self { flavor, server_version, version, checksummed: algorithm == 1, post_headers: post_headers.to_vec() })
+    }
+
+    /// The body of a description like this one, which announces no checksums and no start of the server.
+    pub fn unchecksummed_body(&self) -> Vec<u8> {
+        let mut version = self.server_version.clone().into_bytes();
+        version.resize(50, 0);
+        [&[4, 0][..], &version, &[0; 4], &[HEADER as u8], &self.post_headers, &[0; 1 + CHECKSUM]].concat()
     }
 
     /// The length of the fixed part at the start of a body; 0 for a type that the server did not know.

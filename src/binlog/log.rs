@@ -10,7 +10,7 @@ use earlier::{Earlier, Place};
 use jiff::Timestamp;
 
 use super::cursor::Reader;
-use super::event::damaged;
+use super::event::{Format, damaged};
 use super::file_header::FileHeader;
 use super::file_reader::FileScan;
 use super::file_set::{FileSet, Warn};
@@ -27,7 +27,8 @@ use crate::storage::{Object, Storage};
 #[derive(Clone)]
 pub struct Log {
     file_set: Arc<FileSet>,
-    flavor: Flavor,
+    /// Of the newest file.
+    format: Arc<Format>,
 }
 
 impl Log {
@@ -46,7 +47,7 @@ impl Log {
                     file_set.file_header(last)?;
                     return Err(damaged(format!("{} ends within its first events", file_set.files[last])));
                 };
-                Ok(Some(Self { flavor: file_header.format.flavor, file_set: Arc::new(file_set) }))
+                Ok(Some(Self { format: file_header.format.clone(), file_set: Arc::new(file_set) }))
             })
             .await
     }
@@ -121,7 +122,11 @@ impl Log {
 
 impl Binlog for Log {
     fn flavor(&self) -> Flavor {
-        self.flavor
+        self.format.flavor
+    }
+
+    fn format_description(&self) -> Vec<u8> {
+        self.format.unchecksummed_body()
     }
 
     fn locate_checked(&self, start: &Start) -> Result<Located> {

@@ -119,7 +119,7 @@ impl From<Status> for Failure {
             kind: if may_pass { pb::ErrorKind::Retryable } else { pb::ErrorKind::Refusal }.into(),
             ..Default::default()
         };
-        Self { error: error.into(), target: None, is_in_json: false }
+        Self { error: error.into(), target: None, is_in_json: false, report: None }
     }
 }
 

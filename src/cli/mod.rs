@@ -32,11 +32,13 @@ struct Failure {
     target: Option<pb::TargetState>,
     /// Standard output already has the error, as part of a job.
     is_in_json: bool,
+    /// The job's report, which follows the error.
+    report: Option<String>,
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self { error: answers::error(&error, usize::MAX).into(), target: None, is_in_json: false }
+        Self { error: answers::error(&error, usize::MAX).into(), target: None, is_in_json: false, report: None }
     }
 }
 
@@ -68,6 +70,7 @@ pub fn run() -> ExitCode {
     if let Some(target) = failure.target {
         output::note(target.sentence());
     }
+    failure.report.iter().for_each(|report| output::say(format_args!("\n{report}")));
     if json && !failure.is_in_json {
         let target = failure.target.unwrap_or_default().as_str_name();
         output::say_json(
@@ -167,14 +170,15 @@ fn explain_usage(mut error: clap::Error, arguments: &[OsString]) -> ExitCode {
 
 /// Prints a job that has ended, and makes its outcome the command's.
 fn conclude(job: pb::Job, json: bool) -> Outcome {
+    let report = job.report.as_ref().map(|report| report.text.clone()).filter(|text| !json && !text.is_empty());
     if json {
         output::say_json(&output::to_json("Job", &job));
-    } else if let Some(report) = job.report.as_ref().filter(|report| !report.text.is_empty()) {
-        output::say(&report.text);
+    } else if job.error.is_none() {
+        report.iter().for_each(output::say);
     }
     let (target, is_binlog) = (Some(job.target_state()), job.range.as_ref().is_some_and(pb::Range::is_in_binlog));
     match (job.mode(), job.error) {
-        (_, Some(error)) => return Err(Failure { error: error.into(), target, is_in_json: true }),
+        (_, Some(error)) => return Err(Failure { error: error.into(), target, is_in_json: true, report }),
         _ if json => {}
         (pb::JobMode::DryRun, None) => output::say("Dry run passed; nothing was written"),
         (pb::JobMode::Verify, None) if job.report.is_some_and(|report| report.is_compared_in_part()) => {

@@ -236,7 +236,9 @@ pub async fn run(command: Relays, daemon: &Daemon, json: bool) -> Outcome {
 /// A relay that should run, and that its error has paused, fails the command.
 fn outcome(relay: pb::Relay) -> Outcome {
     match (relay.wanted_stage(), relay.error) {
-        (pb::RelayStage::Running, Some(error)) => Err(Failure { error: error.into(), target: None, is_in_json: true }),
+        (pb::RelayStage::Running, Some(error)) => {
+            Err(Failure { error: error.into(), target: None, is_in_json: true, report: None })
+        }
         _ => Ok(()),
     }
 }

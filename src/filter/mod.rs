@@ -66,6 +66,11 @@ pub enum Verdict {
     Refuse(Error),
 }
 
+/// No filter selects anything in such a schema.
+pub fn is_system_schema(name: &str) -> bool {
+    SYSTEM_SCHEMAS.iter().any(|schema| schema.eq_ignore_ascii_case(name))
+}
+
 impl Filter {
     /// `config` is the text of a changefeed's TOML file.
     pub fn new(rules: &[String], config: Option<&str>) -> Result<Self> {
@@ -93,8 +98,7 @@ impl Filter {
 
     /// Also answers for a schema.
     pub fn selects(&self, name: &TableName) -> bool {
-        !SYSTEM_SCHEMAS.iter().any(|schema| schema.eq_ignore_ascii_case(&name.schema))
-            && self.rules.iter().all(|rules| selected_by(rules, name))
+        !is_system_schema(&name.schema) && self.rules.iter().all(|rules| selected_by(rules, name))
     }
 
     /// Whether no table of the schema can be left out, whatever it is called.

@@ -13,6 +13,8 @@ use crate::model::{Flavor, TableName, Tso};
 use crate::target::Session;
 use crate::target::literal::quoted;
 
+pub const UNSEAL: &str = "UPDATE redoubt.state SET sealed_by = NULL, sealed_reason = NULL, sealed_at = NULL";
+
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct LedgerView {
     /// False when the target has no ledger.
@@ -91,8 +93,9 @@ pub async fn clear(session: &mut Session) -> Result<()> {
         fence::take_over(session, run, true).await?;
     }
     if stored.exists {
-        let sql = "BEGIN; UPDATE redoubt.state SET sealed_by = NULL, sealed_reason = NULL, sealed_at = NULL; \
-                   DELETE FROM redoubt.fence; DELETE FROM redoubt.progress; DELETE FROM redoubt.ddl; COMMIT";
+        let sql = format!(
+            "BEGIN; {UNSEAL}; DELETE FROM redoubt.fence; DELETE FROM redoubt.progress; DELETE FROM redoubt.ddl; COMMIT"
+        );
         session.rows(DOING, sql).await?;
         flush(session, true).await?;
     }

@@ -14,7 +14,7 @@ use crate::model::binlog::{Point, Start};
 use crate::model::options::Options;
 use crate::model::{Position, TableName, Tso};
 use crate::target::literal::{hex, quoted};
-use crate::target::{Fault, Session};
+use crate::target::{Fault, Row, Session, objects};
 
 /// Every bookmark's name starts with this. No changefeed's can, since a keyspace has no colon.
 pub const PREFIX: &str = "binlog:";
@@ -25,6 +25,9 @@ const CREATE: &str = "\
     CREATE TABLE IF NOT EXISTS redoubt.ordered (\
       log VARBINARY(512) NOT NULL PRIMARY KEY, transactions BIGINT UNSIGNED NOT NULL, events BIGINT UNSIGNED NOT NULL) \
       ENGINE=InnoDB";
+
+/// Set in `ordered.events` while changes up to that event that cannot roll back are being written.
+const IN_DOUBT: u64 = 1 << 63;
 
 /// So many transactions from the origin on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,6 +60,8 @@ pub struct Bookmark {
     /// though the filter does not select them.
     pub tainted: BTreeSet<TableName>,
     pub followed: BTreeSet<TableName>,
+    /// What is recovered because a selected table depends on it.
+    pub brought_in: BTreeSet<TableName>,
     /// Followed tables that a later run stopped keeping up, each with the transaction that created it, or 0.
     pub abandoned: BTreeSet<(TableName, u64)>,
     /// The DDLs before `position` that did not run as logged, with whether something else ran.
@@ -69,6 +74,13 @@ pub struct Bookmark {
     /// The id of the server that gave those times. A replica that takes its place has times of its own.
     #[serde(rename = "births_server_id")]
     pub create_times_server_id: Option<u64>,
+    /// When the ledger was created. A copy of it has another time.
+    pub ledger_created: Option<u64>,
+    /// The target's event scheduler was on, and a run has turned it off.
+    pub has_paused_events: bool,
+    /// Some of the changes up to `ordered` cannot roll back, and may or may not have been made.
+    #[serde(skip)]
+    pub is_in_doubt: bool,
     /// The last event whose changes to the tables in order have committed. It has a row of its own, which is small.
     #[serde(skip)]
     pub ordered: EventNumber,
@@ -82,6 +94,8 @@ pub struct InFlightSlice {
     pub in_order: BTreeSet<TableName>,
     /// Those are complete, and the others may be anywhere in the slice.
     pub folding: bool,
+    /// The target's, if some of those changes cannot roll back. A crash can keep such a change and lose its record.
+    pub epoch: Option<u64>,
 }
 
 impl Bookmark {
@@ -115,6 +129,12 @@ impl Bookmark {
             Some(in_flight) if in_flight.folding => in_flight.end.transactions,
             _ => self.done.transactions.max(self.ordered.0),
         }
+    }
+
+    /// The last event that the changes in order have reached.
+    pub fn written(&self) -> EventNumber {
+        let folding = self.in_flight.as_ref().filter(|in_flight| in_flight.folding);
+        self.ordered.max((folding.map_or(self.done, |in_flight| in_flight.end).transactions, u64::MAX))
     }
 
     /// The bookmark of a run that begins now with these options, and leaves out the `skipped` transactions.
@@ -163,11 +183,18 @@ impl Bookmark {
     }
 }
 
-pub async fn create(session: &mut Session, has_ledger: bool) -> Result<()> {
+/// Returns `Bookmark::ledger_created`.
+pub async fn create(session: &mut Session, has_ledger: bool) -> Result<u64> {
     if !has_ledger {
         super::create(session).await?;
     }
-    super::rows(session, &format!("{CREATE}; {}", super::triggers::CREATE)).await.map(drop)
+    super::rows(session, &format!("{CREATE}; {}", super::triggers::CREATE)).await?;
+    ledger_created(session).await
+}
+
+/// When the target's ledger was created or restored, in Unix seconds.
+pub async fn ledger_created(session: &mut Session) -> Result<u64> {
+    objects::create_time(session, &TableName::new("redoubt", "state")).await
 }
 
 /// All that count, by name.
@@ -180,25 +207,27 @@ pub async fn read(session: &mut Session) -> Result<BTreeMap<String, Bookmark>> {
             let cause = format!("the ledger's bookmark {} does not decode: {why}", row.text(0));
             Error::new(Code::TargetMismatch, cause, USE_ITS_RELEASE)
         })?;
-        let ordered = (row.number(2).unwrap_or(0), row.number(3).unwrap_or(0));
-        Ok((row.text(0).into(), Bookmark { ordered, ..bookmark }))
+        let (ordered, is_in_doubt) = progress_in(row, 2).unwrap_or_default();
+        Ok((row.text(0).into(), Bookmark { ordered, is_in_doubt, ..bookmark }))
     });
     bookmarks.collect()
 }
 
-/// Ends a transaction of changes in order, so that they and their progress commit together.
-pub async fn commit_ordered(slot: &mut Slot, (transactions, events): EventNumber) -> Result<(), Fault> {
-    let note = format!(
-        "UPDATE redoubt.ordered SET transactions = {transactions}, events = {events} WHERE log = {}",
-        quoted(&slot.fence.log)
-    );
-    slot.commit(if slot.fence.recorded { &note } else { "" }).await
+/// The statement that records how far the changes in order are. It commits with them.
+pub fn set_ordered(log: &str, (transactions, events): EventNumber, is_in_doubt: bool) -> String {
+    let events = if is_in_doubt { events | IN_DOUBT } else { events };
+    format!("UPDATE redoubt.ordered SET transactions = {transactions}, events = {events} WHERE log = {}", quoted(log))
 }
 
-pub async fn ordered(slot: &mut Slot) -> Result<EventNumber, Fault> {
+/// What `set_ordered` has recorded.
+pub async fn ordered(slot: &mut Slot) -> Result<(EventNumber, bool), Fault> {
     let sql = format!("SELECT transactions, events FROM redoubt.ordered WHERE log = {}", quoted(&slot.fence.log));
-    let row = slot.connection().await?.row(sql).await?;
-    row.number(0).zip(row.number(1)).ok_or_else(super::fence::fenced)
+    progress_in(&slot.connection().await?.row(sql).await?, 0).ok_or_else(super::fence::fenced)
+}
+
+fn progress_in(row: &Row, column: usize) -> Option<(EventNumber, bool)> {
+    let (transactions, events) = row.number(column).zip(row.number(column + 1))?;
+    Some(((transactions, events & !IN_DOUBT), events & IN_DOUBT != 0))
 }
 
 /// Progress belongs to a choice of tables. The name is kept on the target, so it must not change between releases.

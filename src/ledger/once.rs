@@ -69,6 +69,8 @@ pub enum Program<'a> {
     Trigger(&'a TableName),
     /// Some routine or event of this schema.
     In(&'a str),
+    /// Some tablespace or spatial reference system. Only MySQL has them.
+    Shared,
 }
 
 pub struct Ddl<'a> {
@@ -216,10 +218,8 @@ async fn attempt(
         }
     }
     let intent = Intent { tag: ddl.tag, ..fingerprint(connection, flavor, ddl.subject).await? };
-    connection.execute("SET NAMES utf8mb4").await?;
+    let session = connection.row("SET NAMES utf8mb4; SELECT CONNECTION_ID()").await?.number(0).unwrap_or(0);
     use_schema(connection, ddl.schema).await?;
-    let settings = format!("SET SESSION sql_mode = '{DDL_SQL_MODE}', {}; SELECT CONNECTION_ID()", ddl.settings);
-    let session = connection.row(settings).await?.number(0).unwrap_or(0);
     let mut packet = ddl.sql.clone();
     if flavor == Flavor::TiDb {
         packet.extend(format!("\n/* redoubt:{:x} */", ddl.tag).bytes());
@@ -237,6 +237,8 @@ async fn attempt(
         );
     }
     let connection = slot.connection().await?;
+    // Only now, since our own statements mean something else in some modes.
+    connection.execute(format!("SET SESSION sql_mode = '{DDL_SQL_MODE}', {}", ddl.settings)).await?;
     *sent = Some(intent);
     let sent_at = Instant::now();
     let outcome = tokio::select! {
@@ -376,6 +378,10 @@ async fn fingerprint(connection: &mut Connection, flavor: Flavor, subject: Subje
             Program::Trigger(name) => {
                 format!("{} AND trigger_name = {}", names("trigger", &name.schema), quoted(&name.table))
             }
+            Program::Shared if flavor != Flavor::MySql => "SELECT '' AS name".to_owned(),
+            Program::Shared => "SELECT tablespace_name AS name FROM information_schema.tablespaces_extensions \
+                                UNION ALL SELECT srs_id FROM information_schema.st_spatial_reference_systems"
+                .to_owned(),
             Program::In(schema) => format!("{} UNION ALL {}", names("routine", schema), names("event", schema)),
         };
         let sum = format!("SET NAMES utf8mb4; SELECT COALESCE(SUM(CRC32(name) + 1), 0) FROM ({names}) programs");

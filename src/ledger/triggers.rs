@@ -26,7 +26,7 @@ pub struct Trigger {
     charset: String,
     collation: String,
     /// In `charset`.
-    sql: Vec<u8>,
+    pub sql: Vec<u8>,
 }
 
 /// By table, in their order of firing.

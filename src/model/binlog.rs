@@ -233,6 +233,22 @@ pub enum Verb {
 /// Takes a row's old and new image.
 pub type RowVisitor<'a> = dyn FnMut(Option<&Image>, Option<&Image>) -> Result<()> + 'a;
 
+/// The parts of a row event and of its table map that another server needs in order to apply it.
+pub struct RowEvent<'a> {
+    /// Seconds since 1970.
+    pub time: u32,
+    pub map_flags: u16,
+    /// What follows the table map's flags.
+    pub map: &'a [u8],
+    pub verb: Verb,
+    /// New images may give a JSON document as a change to the one before.
+    pub has_json_changes: bool,
+    /// The count of columns, and the bitmaps of those that the images have.
+    pub columns: &'a [u8],
+    /// Unpacked.
+    pub rows: &'a [u8],
+}
+
 /// Some rows that one statement changed in one table. They are decoded only on request.
 pub trait Rows {
     /// Equal shapes are mostly one allocation, so a pointer makes a good cache key while a clone is held.
@@ -248,6 +264,8 @@ pub trait Rows {
 
     fn count(&self) -> Result<u64>;
 
+    /// The rows as the source logged them.
+    fn event(&self) -> RowEvent<'_>;
     /// There is one hint for each column of the shape. A column that an image lacks is `Cell::Unknown`.
     fn decode(&mut self, hints: &[Hint], visit: &mut RowVisitor<'_>) -> Result<()>;
 }
@@ -261,6 +279,12 @@ pub struct Query {
     pub context: QueryContext,
     /// Why it cannot be replayed from its text: it failed on the source, it loads a file, and the like.
     pub obstacle: Option<String>,
+    /// The id of its session on the source.
+    pub thread: u32,
+    /// It may have used that id, or a temporary table of that session.
+    pub is_thread_specific: bool,
+    /// It was rolled back. A server logs such a statement if the rollback has left something in place.
+    pub is_undone: bool,
 }
 
 impl Query {
@@ -312,6 +336,8 @@ pub trait Cursor: Send {
 /// Every call may block.
 pub trait Binlog: Send + Sync {
     fn flavor(&self) -> Flavor;
+    /// The body of a format description for this log's events without their checksums.
+    fn format_description(&self) -> Vec<u8>;
 
     /// Finds a start. It is an error if the log does not hold everything after it, or contradicts its backup.
     fn locate_checked(&self, start: &Start) -> Result<Located>;

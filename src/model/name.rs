@@ -12,6 +12,10 @@ pub struct TableName {
 }
 
 impl TableName {
+    pub fn to_lowercase(&self) -> Self {
+        Self::new(self.schema.to_lowercase(), self.table.to_lowercase())
+    }
+
     pub fn new(schema: impl Into<String>, table: impl Into<String>) -> Self {
         Self { schema: schema.into(), table: table.into() }
     }

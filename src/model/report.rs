@@ -111,3 +111,14 @@ pub struct PhaseTime {
     pub phase: Phase,
     pub seconds: f64,
 }
+
+impl DdlReport {
+    /// What an operator knows it by: its transaction in a binlog, and otherwise its commit ts.
+    pub fn name(&self) -> String {
+        match &self.binlog {
+            Some(point) if point.gtids.is_empty() => format!("{}:{}", point.file.name, point.offset),
+            Some(point) => point.gtids.to_string(),
+            None => self.commit_ts.to_string(),
+        }
+    }
+}

@@ -140,7 +140,7 @@ impl Attempt<'_> {
         progress.begin_log(&log.meta.changefeed, log.meta.range, stop, log.bytes());
         let (mut session, (ddls, writers)) =
             tokio::try_join!(self.connect(), log.ddls(self.resources, progress.clone()))?;
-        let job = self.job(log.meta.changefeed.clone())?;
+        let job = Arc::new(self.job(log.meta.changefeed.clone())?);
         let mut planned = Planned::new(job, log, ddls, stop, &mut session).await?;
         planned.has_keyspaces = writers.contains(&Writer::Ticdc);
         Ok((planned, session))
@@ -157,12 +157,25 @@ impl Attempt<'_> {
                 .warn("only a redo log can be spread over replicas, so this job runs on one".to_owned());
         }
         let mut session = self.resources.unless_cancelled(self.connect()).await?;
-        let job = self.job(bookmark::name(options))?;
+        let mut job = self.job(bookmark::name(options))?;
+        if self.resources.unless_cancelled(self.has_inherited_ledger(&binlog, &mut session)).await? {
+            job.progress.warn(
+                "the target's ledger came with the backup, from an earlier recovery, and is disregarded".to_owned(),
+            );
+            (job.disregard_ledger, job.has_inherited_ledger) = (true, true);
+        }
+        let job = Arc::new(job);
         let run = Run::new(job.clone(), session.target.clone());
         let replay = Replay { job, binlog, name: Location::parse(&self.request.log.storage)?.to_string() };
         let ending = run.supervise(binlog::replay(&replay, &run, &mut session)).await?;
         session.close().await;
         Ok(ending)
+    }
+
+    async fn has_inherited_ledger(&self, binlog: &Arc<dyn Binlog>, session: &mut Session) -> Result<bool> {
+        let Some(start) = self.request.options.from.clone() else { return Ok(false) };
+        let (binlog, stated) = (binlog.clone(), start.clone());
+        binlog::has_inherited_ledger(&start, self.resources.blocking(move || binlog.locate(&stated)), session).await
     }
 
     pub async fn open(&self, location: Location) -> Result<Storage> {
@@ -179,19 +192,20 @@ impl Attempt<'_> {
     }
 
     /// `log` is the log's name in the ledger.
-    pub fn job(&self, log: String) -> Result<Arc<Job>> {
+    pub fn job(&self, log: String) -> Result<Job> {
         let Self { request: JobRequest { kind, options, .. }, context, resources, .. } = self;
-        Ok(Arc::new(Job {
+        Ok(Job {
             kind: *kind,
             options: Options { verify: options.verify || *kind == JobKind::Verify, ..options.clone() },
             holder: context.holder.clone(),
             log,
             disregard_ledger: self.disregard_ledger,
+            has_inherited_ledger: false,
             filter: Arc::new(Filter::new(&options.filter, options.config.as_deref())?),
             resources: (*resources).clone(),
             store: Store::new(resources, context.scratch_dir.clone()),
             progress: context.progress.clone(),
-        }))
+        })
     }
 }
 

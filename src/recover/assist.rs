@@ -1,5 +1,6 @@
 //! Works on a redo job that another replica owns.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::apply::Attempt;
@@ -25,7 +26,7 @@ pub async fn assist(mut request: JobRequest, context: &Context, endpoint: Endpoi
         let mut session = attempt.connect().await?;
         session.close().await;
         let (worker, files) = RemoteWorker::report(endpoint, exchange, storage).await?;
-        worker.assist(attempt.job(files.log.meta.changefeed.clone())?, &session.target, files).await
+        worker.assist(Arc::new(attempt.job(files.log.meta.changefeed.clone())?), &session.target, files).await
     };
     let outcome = resources.unless_cancelled(assisting).await;
     resources.close().await;

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use super::InspectRequest;
 use crate::binlog::Log;
 use crate::error::{Error, Result};
-use crate::filter::Filter;
+use crate::filter::{Filter, is_system_schema};
 use crate::model::binlog::{Binlog, Point, Query, Rows, Transaction, TransactionSink, Verb, is_flaw};
 use crate::model::snapshot::Phase;
 use crate::model::{Flavor, TableName, Tso};
@@ -41,6 +41,8 @@ pub struct BinlogScan {
     pub inexact_statements: u64,
     pub first_inexact: Option<(Change, String)>,
     pub account_statements: u64,
+    /// Changes to the server's own schemas.
+    pub system_changes: u64,
     pub warnings: Vec<String>,
 }
 
@@ -64,12 +66,17 @@ pub struct Change {
     pub deletes: u64,
     pub statements: u64,
     pub bytes: u64,
+    /// A statement of it updates or deletes with no WHERE.
+    pub is_sweeping: bool,
 }
 
 impl Change {
-    /// A statement changes one row or a million, and the log does not say which.
+    /// A statement changes one row or a million, and the log does not say which. One with no WHERE is taken for the most.
     fn weight(&self) -> (u64, u64) {
-        (self.inserts + self.updates + self.deletes + self.statements, self.bytes)
+        (
+            if self.is_sweeping { u64::MAX } else { self.inserts + self.updates + self.deletes + self.statements },
+            self.bytes,
+        )
     }
 }
 
@@ -146,7 +153,13 @@ pub fn scan(
     if found.tables.len() == MOST_TABLES {
         progress.warn(format!("only {MOST_TABLES} tables are counted; give a filter for the others"));
     }
-    if found.tables.is_empty() {
+    if found.system_changes > 0 {
+        let count = found.system_changes;
+        progress.warn(format!(
+            "{count} changes to the server's own schemas, such as mysql, are not listed; no recovery replays those"
+        ));
+    }
+    if found.tables.is_empty() && (found.system_changes == 0 || !request.filter.is_empty()) {
         progress.warn("no selected table has rows in this range; check how the filter spells it".to_owned());
     }
     Ok(BinlogScan { last: cursor.point(), warnings: progress.report().warnings, ..found })
@@ -218,9 +231,10 @@ impl Tally<'_> {
     }
 
     fn statement(&mut self, writes: &[TableName], inexact: Option<String>) {
+        self.found.system_changes += u64::from(writes.iter().any(|name| is_system_schema(&name.schema)));
         let selected = writes.iter().filter(|name| self.touch(name, |table| table.statements += 1)).count();
         self.notes.change.statements += u64::from(selected > 0 || writes.is_empty());
-        // One that is not exact stops a job whatever its filter, since it may call a function that writes any table.
+        // One that is not exact can stop a job whatever its filter, since a selected table may depend on it.
         self.found.statements += u64::from(selected > 0 || writes.is_empty() || inexact.is_some());
         self.found.inexact_statements += u64::from(inexact.is_some());
         self.notes.inexact = self.notes.inexact.take().or(inexact);
@@ -247,6 +261,7 @@ impl Tally<'_> {
 impl TransactionSink for Tally<'_> {
     fn rows(&mut self, rows: &mut dyn Rows) -> Result<()> {
         let name = &rows.shape().name;
+        self.found.system_changes += u64::from(is_system_schema(&name.schema));
         if !self.found.tables.contains_key(name) && !self.filter.selects(name) {
             return Ok(());
         }
@@ -269,15 +284,20 @@ impl TransactionSink for Tally<'_> {
 
     fn query(&mut self, query: &Query) -> Result<()> {
         match classify(query) {
-            Logged::Ddl(statement) => self.define(statement.tables(), &query.sql),
+            Logged::Ddl(statement) | Logged::CreateSelect(statement, _) => self.define(statement.tables(), &query.sql),
+            Logged::Shared => self.define(Vec::new(), &query.sql),
             Logged::Trigger { name, table } => {
                 self.define(vec![table.unwrap_or_else(|| TableName::of_schema(name.schema))], &query.sql)
             }
             Logged::Program { schema, .. } => self.define(vec![TableName::of_schema(schema)], &query.sql),
             Logged::Global { account: true, .. } => self.found.account_statements += 1,
             Logged::Global { what, .. } => self.define(Vec::new(), format!("{what}...").as_bytes()),
-            Logged::Harmless => {}
-            Logged::Dml { writes, inexact, .. } => self.statement(&writes, query.obstacle.clone().or(inexact)),
+            Logged::Harmless | Logged::DropTemporary(_) => {}
+            Logged::Dml(dml) | Logged::CreateTemporary { dml, .. } => {
+                let before = self.notes.change.statements;
+                self.statement(&dml.writes, query.obstacle.clone().or(dml.inexact));
+                self.notes.change.is_sweeping |= dml.is_sweeping && self.notes.change.statements > before;
+            }
             Logged::Unknown(why) => self.statement(&[], Some(format!("it is not understood: {why}"))),
         }
         Ok(())

@@ -13,18 +13,16 @@ use tracing::Instrument;
 use super::job::{Findings, Job};
 use super::preflight::fit::{self, Misfits};
 use super::progress::Stride;
-use super::rows::in_order::InOrder;
 use super::rows::split::Sorted;
 use super::rows::unit::{self, Ready, Unit};
 use super::verify::{self, Extent};
-use super::write::{Setup, Stumble, Writing};
+use super::write::{OrderedChanges, Setup, Stumble, Writing};
 use crate::error::{Error, Result};
 use crate::ledger::bookmark::EventNumber;
 use crate::ledger::fence::{Fence, Slot};
 use crate::model::report::Verification;
 use crate::model::snapshot::Phase;
 use crate::model::{Layout, Range, TableName};
-use crate::target::binding::Bound;
 use crate::target::zone::Zone;
 use crate::target::{Session, Target};
 
@@ -134,17 +132,15 @@ impl Local {
         async move { failure.wait().await.clone() }
     }
 
-    /// Runs the statements that follow `committed`, while no unit is being written.
+    /// Runs the changes that follow `committed`, while no unit is being written.
     pub async fn write_in_order(
-        &mut self,
-        statements: &InOrder,
-        tables: &[Bound],
+        &self,
+        changes: OrderedChanges<'_>,
         committed: EventNumber,
+        slot: &mut Slot,
     ) -> Result<(), Stumble> {
-        let (Some(writing), Some(slot)) = (&self.writing, self.slots.first_mut()) else {
-            return Err(Error::internal("no connection is free to write in order").into());
-        };
-        writing.write_in_order(statements, tables, committed, slot).await
+        let writing = self.writing.as_ref().ok_or_else(|| Error::internal("writing has not begun"))?;
+        writing.write_in_order(changes, committed, slot).await
     }
 }
 

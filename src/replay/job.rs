@@ -21,6 +21,8 @@ pub struct Job {
     pub log: String,
     /// Set for a second attempt, after the operator's override has overruled the ledger.
     pub disregard_ledger: bool,
+    /// The ledger came along in the backup. It is disregarded too, and its seal does not count.
+    pub has_inherited_ledger: bool,
     pub filter: Arc<Filter>,
     pub resources: Resources,
     pub store: Store,
@@ -100,6 +102,7 @@ impl Job {
             holder: String::new(),
             log: String::new(),
             disregard_ledger: false,
+            has_inherited_ledger: false,
             store: Store::new(&resources, std::env::temp_dir()),
             resources,
             progress: Progress::new(quota),

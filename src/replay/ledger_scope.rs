@@ -94,7 +94,7 @@ fn note_untouched(job: &Job) {
 }
 
 pub async fn check_ledger(stored: &Stored, session: &mut Session, findings: &mut Findings<'_>) -> Result<()> {
-    if let Some(seal) = &stored.seal {
+    if let Some(seal) = stored.seal.as_ref().filter(|_| !findings.job.has_inherited_ledger) {
         let reason = if seal.reason.is_empty() { String::new() } else { format!(": {}", seal.reason) };
         let cause = format!("the target was sealed by {} at {}{reason}", seal.by, seal.at);
         let next = "A sealed target may be in use as the primary, and a job would overwrite its new rows. Make sure that it is not.";

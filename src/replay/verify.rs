@@ -28,11 +28,12 @@ const SHOWN_DDL_CHARS: usize = 100;
 /// Why something cannot be compared. Each completes "not compared, because".
 pub mod why {
     pub const STATEMENTS: &str = "the log has statements in place of its rows";
-    pub const DDL: &str = "a later DDL has moved or converted its rows";
+    pub const DDL: &str = "a later DDL or a trigger may have moved or changed its rows";
     pub const CASCADE: &str = "a cascade that the log leaves out may have reached its rows";
     pub const KEYLESS: &str = "it has no key, and the log does not say how many equal rows it had";
     pub const PARTIAL: &str = "the log leaves out columns that tell its rows apart";
     pub const GAPS: &str = "some of its changes were left out on request";
+    pub const VERSIONED: &str = "it is system-versioned";
     pub const IN_FLIGHT: &str = "an unfinished run was writing it";
 }
 

@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 
+use encoding_rs::Encoding;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Charset {
     /// Also `binary`, whose names the server takes as they are.
@@ -13,16 +15,14 @@ pub enum Charset {
     Gbk,
     /// Also cp932.
     Sjis,
-    /// No byte of a character looks like a quote or a backslash.
-    Other,
+    /// No byte of a character looks like a quote or a backslash. Without an encoding, only ASCII names can be read.
+    Other(Option<&'static Encoding>),
 }
-
-/// The servers' latin1 is Windows-1252, which differs from Unicode in 0x80 to 0x9f.
-const LATIN1_HIGH: &str = "€\u{81}‚ƒ„…†‡ˆ‰Š‹Œ\u{8d}Ž\u{8f}\u{90}‘’“”•–—˜™š›œ\u{9d}žŸ";
 
 impl Charset {
     /// `None` for swe7, which has letters in the place of ASCII's backquote and backslash.
     pub fn of_collation(number: u32) -> Option<Self> {
+        let other = |encoding| Self::Other(Some(encoding));
         // MariaDB numbers a NO PAD collation 1024 above the one that pads.
         Some(match if (1024..2048).contains(&number) { number - 1024 } else { number } {
             10 | 82 => return None,
@@ -31,7 +31,24 @@ impl Charset {
             13 | 88 | 95 | 96 => Self::Sjis,
             5 | 8 | 15 | 31 | 47..=49 | 94 => Self::Latin1,
             33 | 45 | 46 | 63 | 76 | 83 | 192..=247 | 255..=323 | 576..=639 | 2048..=2559 => Self::Utf8,
-            _ => Self::Other,
+            24 | 86 => other(encoding_rs::GBK),
+            12 | 91 | 97 | 98 => other(encoding_rs::EUC_JP),
+            19 | 85 => other(encoding_rs::EUC_KR),
+            2 | 9 | 21 | 27 | 77 => other(encoding_rs::ISO_8859_2),
+            25 | 70 => other(encoding_rs::ISO_8859_7),
+            16 | 71 => other(encoding_rs::ISO_8859_8),
+            20 | 41 | 42 | 79 => other(encoding_rs::ISO_8859_13),
+            7 | 74 => other(encoding_rs::KOI8_R),
+            22 | 75 => other(encoding_rs::KOI8_U),
+            36 | 68 => other(encoding_rs::IBM866),
+            39 | 53 => other(encoding_rs::MACINTOSH),
+            18 | 89 => other(encoding_rs::WINDOWS_874),
+            26 | 34 | 44 | 66 | 99 => other(encoding_rs::WINDOWS_1250),
+            14 | 23 | 50..=52 => other(encoding_rs::WINDOWS_1251),
+            30 | 78 => other(encoding_rs::WINDOWS_1254),
+            57 | 67 => other(encoding_rs::WINDOWS_1256),
+            29 | 58 | 59 => other(encoding_rs::WINDOWS_1257),
+            _ => Self::Other(None),
         })
     }
 
@@ -51,13 +68,15 @@ impl Charset {
     }
 
     pub fn decode(self, name: &[u8]) -> Option<Cow<'_, str>> {
-        if self == Self::Utf8 || name.is_ascii() {
-            return std::str::from_utf8(name).ok().map(Cow::Borrowed);
-        }
-        let letter = |&byte: &u8| {
-            let special = byte.checked_sub(0x80).and_then(|index| LATIN1_HIGH.chars().nth(index.into()));
-            special.unwrap_or(byte.into())
+        let encoding = match self {
+            _ if name.is_ascii() => encoding_rs::UTF_8,
+            Self::Utf8 => encoding_rs::UTF_8,
+            Self::Latin1 => encoding_rs::WINDOWS_1252,
+            Self::Big5 => encoding_rs::BIG5,
+            Self::Gbk => encoding_rs::GB18030,
+            Self::Sjis => encoding_rs::SHIFT_JIS,
+            Self::Other(encoding) => encoding?,
         };
-        (self == Self::Latin1).then(|| name.iter().map(letter).collect())
+        encoding.decode_without_bom_handling_and_without_replacement(name)
     }
 }

@@ -200,7 +200,7 @@ impl<'a> Scanner<'a> {
         if !self.is_name() {
             return Err(self.expected("a name"));
         }
-        let name = self.decoded().ok_or_else(|| self.expected("a name in ASCII, latin1 or UTF-8"))?;
+        let name = self.decoded().ok_or_else(|| self.expected("a name that can be put into UTF-8"))?;
         if name.is_empty() {
             return Err(self.expected("a name that is not empty"));
         }
@@ -267,7 +267,7 @@ impl<'a> Scanner<'a> {
                 _ if byte.is_ascii() => 1,
                 Charset::Latin1 if byte == NO_BREAK_SPACE => break,
                 // Each is a space in some of these character sets and a letter in others.
-                Charset::Other if matches!(byte, NO_BREAK_SPACE | 0xff) => return (Kind::Broken, 0),
+                Charset::Other(_) if matches!(byte, NO_BREAK_SPACE | 0xff) => return (Kind::Broken, 0),
                 charset => charset.width(&rest[end..]),
             };
         }

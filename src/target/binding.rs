@@ -62,7 +62,9 @@ impl Bound {
     pub fn has_other_unique_index(&self) -> bool {
         let key = self.key();
         let is_key = |columns: &[Option<usize>]| key.iter().all(|&column| columns.contains(&Some(column)));
-        self.table.unique_indexes().any(|index| index.prefixed || !is_key(&index.columns))
+        self.table
+            .unique_indexes()
+            .any(|index| index.prefixed || self.table.may_cover_period(index) || !is_key(&index.columns))
     }
 
     /// REPLACE removes whatever collides with the new row. That is only ever the key's own earlier row if the key is
@@ -78,6 +80,18 @@ impl Bound {
             && !self.has_other_unique_index()
             && self.table.unique_indexes().any(|index| index.columns.len() == key.len())
             && self.bindings.iter().all(compared_alike)
+    }
+
+    /// Whether a warning that an expression can raise is about a generated column, and not about a logged value.
+    pub fn names_only_generated(&self, message: &str) -> bool {
+        let is_named = |column: &Column| {
+            [format!("column '{}'", column.name), format!(".`{}`", column.name)]
+                .iter()
+                .any(|name| message.contains(name))
+        };
+        let (generated, logged): (Vec<&Column>, Vec<&Column>) =
+            self.table.columns.iter().partition(|column| column.generated);
+        !generated.is_empty() && !logged.into_iter().any(is_named)
     }
 
     /// Whether a warning names an ENUM column. Storing position 0, the invalid empty value, always gives one.

@@ -10,6 +10,7 @@ use super::literal::{quoted, quoted_list};
 use super::{Row, Session, Spelling, Target};
 use crate::error::Result;
 use crate::model::{Flavor, TableName};
+use crate::sql;
 
 const TABLES_PER_QUERY: usize = 1000;
 /// Up to this many schemas or tables are looked up one by one. For a list, MariaDB reads the whole directory.
@@ -62,6 +63,13 @@ impl Table {
     /// The table as rows from a binlog go into it, which is with its triggers suspended.
     pub fn verbatim(&self) -> Self {
         Self { columns: self.columns.iter().map(Column::verbatim).collect(), triggers: Vec::new(), ..self.clone() }
+    }
+
+    /// Whether the index may be MariaDB's WITHOUT OVERLAPS, which the catalogue shows as a period's two columns.
+    pub fn may_cover_period(&self, index: &Index) -> bool {
+        let [_, .., Some(end), Some(start)] = index.columns[..] else { return false };
+        let kind = &self.columns[end].kind;
+        *kind == self.columns[start].kind && matches!(kind, Kind::Date | Kind::DateTime { .. } | Kind::Timestamp { .. })
     }
 
     pub fn can_roll_back(&self) -> bool {
@@ -193,7 +201,7 @@ async fn load_tables(session: &mut Session, schema: &str, names: &[&str]) -> Res
         "SELECT 't', TABLE_SCHEMA, TABLE_NAME, TABLE_TYPE, ENGINE FROM information_schema.TABLES WHERE {own}; \
          SELECT 'c', TABLE_SCHEMA, TABLE_NAME, COLUMN_NAME, DATA_TYPE, COLUMN_TYPE, IS_NULLABLE, EXTRA, \
            CHARACTER_SET_NAME, COLLATION_NAME, CHARACTER_MAXIMUM_LENGTH, CHARACTER_OCTET_LENGTH, NUMERIC_PRECISION, \
-           NUMERIC_SCALE, DATETIME_PRECISION, COLUMN_DEFAULT FROM information_schema.COLUMNS WHERE {own} \
+           NUMERIC_SCALE, DATETIME_PRECISION, COLUMN_DEFAULT, GENERATION_EXPRESSION FROM information_schema.COLUMNS WHERE {own} \
            ORDER BY ORDINAL_POSITION; \
          SELECT 'i', TABLE_SCHEMA, TABLE_NAME, INDEX_NAME, NON_UNIQUE, SEQ_IN_INDEX, COLUMN_NAME, SUB_PART, INDEX_TYPE \
            FROM information_schema.STATISTICS WHERE {own}; \
@@ -279,7 +287,6 @@ fn column(row: &Row, flavor: Flavor) -> Column {
         Flavor::MariaDb => !default.starts_with('\'') && default.contains(['(', '@']),
         _ => extra.contains("DEFAULT_GENERATED"),
     };
-    let is_clock = ["current_timestamp", "now"].contains(&default.trim_end_matches(|c: char| !c.is_alphabetic()));
     Column {
         name: row.text(3).into(),
         kind,
@@ -289,7 +296,11 @@ fn column(row: &Row, flavor: Flavor) -> Column {
         generated: ["VIRTUAL", "STORED", "PERSISTENT"].iter().any(|word| extra.contains(word)),
         auto_increment: extra.contains("AUTO_INCREMENT"),
         octets: if kind_has_length { bytes } else { u64::MAX },
-        computed_default: is_expression && !is_clock,
+        has_random_default: is_expression && sql::is_random(&default),
+        stored_from: ["STORED", "PERSISTENT"]
+            .iter()
+            .any(|word| extra.contains(word))
+            .then(|| sql::words(&row.text(16))),
     }
 }
 

@@ -88,8 +88,10 @@ pub struct Column {
     pub auto_increment: bool,
     /// The most bytes of a string; otherwise `u64::MAX`.
     pub octets: u64,
-    /// Its default is an expression other than the current time.
-    pub computed_default: bool,
+    /// Its default would have another value in a second run.
+    pub has_random_default: bool,
+    /// For a stored generated column, the words of its expression in lower case.
+    pub stored_from: Option<Vec<String>>,
 }
 
 /// Why a value cannot be stored exactly. It never quotes the value.
@@ -332,6 +334,11 @@ impl Column {
             _ => text.into(),
         }
     }
+}
+
+/// A FLOAT as it comes back from a dump, which has only six of its digits.
+pub fn as_dumped(value: f32) -> f32 {
+    format!("{value:.5e}").parse().unwrap_or(value)
 }
 
 pub fn charset_of(collation: &str) -> &str {

@@ -12,6 +12,7 @@ use mysql_async::{Conn, Opts, Value};
 use super::uri::SinkUri;
 use super::{Fault, Target};
 use crate::error::Result;
+use crate::sync::lock;
 
 /// Well below any packet limit, and large enough to keep the socket full.
 const LOAD_PIECE_BYTES: usize = 128 << 10;
@@ -172,6 +173,13 @@ impl Session {
 
     pub async fn row(&mut self, doing: &str, sql: impl AsRef<[u8]> + Send) -> Result<Row> {
         Ok(self.rows(doing, sql).await?.into_iter().next().unwrap_or_default())
+    }
+
+    /// Gives this session, and each one that is opened from now on, a setting. Returns whether the server takes it.
+    pub async fn adopt(&mut self, doing: &str, assignment: String) -> Result<bool> {
+        let is_taken = self.try_rows(doing, format!("SET SESSION {assignment}")).await?.is_ok();
+        lock(&self.target.adopted).extend(is_taken.then_some(assignment));
+        Ok(is_taken)
     }
 
     /// Runs work of several statements, on a new connection after each transient error.

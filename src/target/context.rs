@@ -50,9 +50,58 @@ pub struct Settings {
 }
 
 /// Assignments for `SET`.
+#[derive(Clone)]
 pub struct Switch {
     pub enter: String,
     pub leave: String,
+}
+
+/// A session of the source, as a statement that depends on it needs it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SourceThread {
+    pub id: u32,
+    /// The place in the log at which the oldest temporary table that the statement uses was created.
+    pub needs_since: Option<u64>,
+    /// The statement's own place, if it creates one.
+    pub creates_at: Option<u64>,
+}
+
+impl Switch {
+    /// Adds the source's session id, by which a server keeps the temporary tables of one connection apart.
+    ///
+    /// They go with the connection, and a statement could then take a real table for one. So the connection remembers
+    /// when it made its first, and entering fails if an earlier one is needed.
+    pub fn in_thread(mut self, SourceThread { id, needs_since, creates_at }: SourceThread) -> Self {
+        let id = needs_since.map_or(id.to_string(), |since| format!("IF(@redoubt_first <= {since}, {id}, NULL)"));
+        self.enter +=
+            &format!(", pseudo_thread_id = {id}, @redoubt_thread = COALESCE(@redoubt_thread, CONNECTION_ID())");
+        self.enter.extend(creates_at.map(|at| format!(", @redoubt_first = COALESCE(@redoubt_first, {at})")));
+        self.leave += ", pseudo_thread_id = @redoubt_thread";
+        self
+    }
+}
+
+/// The settings that differ from one statement to the next.
+fn is_momentary(name: &str) -> bool {
+    name == "timestamp" || CONSUMED.contains(&name)
+}
+
+/// Assignments of the statement's time, and of the values that it uses up. Either may be empty.
+pub fn momentary(context: &QueryContext) -> [String; 2] {
+    let mut lists = [String::new(), String::new()];
+    for (name, value) in context.settings.iter().filter(|(name, _)| is_momentary(name)) {
+        let list = &mut lists[usize::from(*name != "timestamp")];
+        list.extend([if list.is_empty() { "" } else { ", " }, name, " = ", value]);
+    }
+    lists
+}
+
+/// Whether the session of one statement does for the other as it is. A statement can change a user variable.
+pub fn is_same_session(one: &QueryContext, other: &QueryContext) -> bool {
+    let [own, others] = [one, other].map(|context| context.settings.iter().filter(|(name, _)| !is_momentary(name)));
+    (&one.sql_mode, &one.collations) == (&other.sql_mode, &other.collations)
+        && own.eq(others)
+        && other.variables.is_empty()
 }
 
 /// The zone that the statement used, as SQL. A server logs none for a statement that did not look at it.
@@ -74,6 +123,15 @@ impl Settings {
 
     /// `checks_keys` is false where a parent table may rightly be absent. The default schema has to be chosen first.
     pub fn switch(&self, context: &QueryContext, checks_keys: bool) -> Switch {
+        let mut switch = self.session(context, checks_keys);
+        for assignments in momentary(context).iter().filter(|assignments| !assignments.is_empty()) {
+            switch.enter.extend([", ", assignments]);
+        }
+        switch
+    }
+
+    /// All of `switch` but what is `momentary`.
+    pub fn session(&self, context: &QueryContext, checks_keys: bool) -> Switch {
         let modes = context.sql_mode.iter().filter(|mode| self.same_flavor || COMMON_MODES.contains(mode));
         let mut enter = vec![format!("sql_mode = '{}'", modes.copied().collect::<Vec<_>>().join(","))];
         let mut leave = vec![format!("sql_mode = '{ROW_SQL_MODE}'")];
@@ -101,11 +159,8 @@ impl Settings {
                 // With both checks off, MariaDB gives up the rollback of single statements.
                 ("unique_checks", _) => {}
                 ("foreign_key_checks", _) if !checks_keys => {}
-                (name, _) if CONSUMED.contains(&name) => enter.push(format!("{name} = {value}")),
-                ("timestamp", _) => {
-                    enter.push(format!("timestamp = {value}"));
-                    leave.push("timestamp = DEFAULT".to_owned());
-                }
+                (name, _) if CONSUMED.contains(&name) => {}
+                ("timestamp", _) => leave.push("timestamp = DEFAULT".to_owned()),
                 ("time_zone", _) => {
                     enter.push(format!("time_zone = {}", self.zones.get(value).unwrap_or(value)));
                     leave.push("time_zone = '+00:00'".to_owned());

@@ -1,10 +1,12 @@
 //! The database that is being recovered: connections, its catalogue, and SQL for its rows.
 
+pub mod applier;
 pub mod binding;
 pub mod catalog;
 pub mod column;
 mod connection;
 pub mod context;
+pub mod counter;
 pub mod digest;
 pub mod epoch;
 mod fault;
@@ -18,7 +20,7 @@ pub mod server_uri;
 pub mod uri;
 pub mod zone;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 pub use connection::{Connection, Row, Session, Work};
@@ -33,6 +35,7 @@ use zone::Zone;
 use crate::error::Result;
 use crate::model::{Flavor, TableName};
 use crate::retry::Retry;
+use crate::sync::lock;
 
 /// Rows are written in a lax mode, which stores every logged value as it is. Whatever the server had to change then
 /// shows as a warning, and no batch commits with one.
@@ -53,7 +56,7 @@ impl Spelling {
     pub fn of(self, name: &TableName) -> TableName {
         match self {
             Self::Exact => name.clone(),
-            Self::Caseless => TableName::new(name.schema.to_lowercase(), name.table.to_lowercase()),
+            Self::Caseless => name.to_lowercase(),
         }
     }
 }
@@ -72,8 +75,8 @@ pub struct Target {
     /// A DDL is in the same log as the rows, so a crash cannot keep it and lose what came before.
     pub has_atomic_ddl: bool,
     pub epoch: Option<Epoch>,
-    /// What sessions from now on log their writes under, in place of the server's own id.
-    pub server_id: OnceLock<u32>,
+    /// Assignments that `Session::adopt` has added to the set-up.
+    adopted: Mutex<Vec<String>>,
     options: Opts,
     /// Packets that set up a session.
     setup: Vec<String>,
@@ -134,7 +137,7 @@ impl Target {
                 .unwrap_or_else(|| Zone::fixed(facts.text(5).parse().unwrap_or(0))),
             has_atomic_ddl: flavor == Flavor::TiDb || flavor == Flavor::MySql && !facts.text(0).starts_with("5."),
             epoch: Epoch::read(&mut connection, flavor).await?,
-            server_id: OnceLock::new(),
+            adopted: Mutex::default(),
             options,
             huge_read: Default::default(),
             setup: set_up(&mut connection, flavor, uri.skips_binlog).await?,
@@ -159,8 +162,9 @@ impl Target {
         for packet in &self.setup {
             connection.execute(packet).await?;
         }
-        if let Some(id) = self.server_id.get() {
-            connection.execute(format!("SET SESSION server_id = {id}")).await?;
+        let adopted = lock(&self.adopted).join(", ");
+        if !adopted.is_empty() {
+            connection.execute(format!("SET SESSION {adopted}")).await?;
         }
         Ok(connection)
     }

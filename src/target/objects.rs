@@ -6,6 +6,7 @@ pub mod unseen;
 
 use std::collections::HashMap;
 
+use jiff::Timestamp;
 pub use keys::{AllKeys, Effect, ForeignKey, all_keys, keys_of};
 
 use super::Session;
@@ -22,13 +23,24 @@ pub async fn triggers(session: &mut Session) -> Result<HashMap<TableName, TableN
     Ok(rows.iter().map(|row| (named(row, 1), named(row, 2))).collect())
 }
 
-/// The enabled events that the user can see, or `None` if the scheduler is off.
-pub async fn running_events(session: &mut Session) -> Result<Option<Vec<TableName>>> {
+/// The events that the user can see, each with its last run, or `None` if the scheduler is off. One that is disabled
+/// and has never run is left out.
+pub async fn running_events(session: &mut Session) -> Result<Option<Vec<(TableName, Option<Timestamp>)>>> {
     if session.target.flavor == Flavor::TiDb || session.row(DOING, "SELECT @@event_scheduler").await?.text(0) != "ON" {
         return Ok(None);
     }
-    let sql = "SELECT EVENT_SCHEMA, EVENT_NAME FROM information_schema.EVENTS WHERE STATUS = 'ENABLED'";
-    Ok(Some(session.rows(DOING, sql).await?.iter().map(|row| TableName::new(row.text(0), row.text(1))).collect()))
+    // The time is in the event's own zone.
+    let sql = "SELECT EVENT_SCHEMA, EVENT_NAME, UNIX_TIMESTAMP(CONVERT_TZ(LAST_EXECUTED, TIME_ZONE, '+00:00')) DIV 1 \
+               FROM information_schema.EVENTS WHERE STATUS = 'ENABLED' OR LAST_EXECUTED IS NOT NULL";
+    let last_run = |row: &super::Row| Timestamp::from_second(row.number(2)? as i64).ok();
+    Ok(Some(
+        session
+            .rows(DOING, sql)
+            .await?
+            .iter()
+            .map(|row| (TableName::new(row.text(0), row.text(1)), last_run(row)))
+            .collect(),
+    ))
 }
 
 /// Names by number.

@@ -1,7 +1,7 @@
 //! Renders changes one by one, for tables whose rows have to be written in the order of the log.
 
 use super::binding::Binding;
-use super::column::Column;
+use super::column::{Column, as_dumped};
 use super::keys::{write_equality, write_literal_equality};
 use super::literal::Value;
 use super::render::{Expect, Statement, longest_text, stash, write_stashed};
@@ -38,7 +38,7 @@ impl<'a> RowChanges<'a> {
     }
 
     pub fn add(&mut self, old: Option<&Image>, new: Option<&Image>) -> Result<()> {
-        if old.is_some_and(|old| old.is_partial() && !self.has_key(old)) {
+        if old.is_some_and(|old| old.is_partial() && self.key_in(old).is_none()) {
             let cause = format!(
                 "a change of {} is logged with neither its whole old row nor a key that the target can find it by",
                 self.binding.table.name
@@ -53,9 +53,11 @@ impl<'a> RowChanges<'a> {
         Ok(())
     }
 
-    fn has_key(&self, image: &Image) -> bool {
+    /// The columns of a unique index by which the image finds its row.
+    fn key_in(&self, image: &Image) -> Option<&'a Vec<usize>> {
         let layout = &self.binding.layout;
-        !layout.keyless && layout.key.iter().all(|&at| image.cell(at) != Cell::Unknown)
+        let keys = [&layout.key].into_iter().chain(&layout.unique).filter(|_| !layout.keyless);
+        keys.into_iter().find(|key| key.iter().all(|&at| !matches!(image.cell(at), Cell::Unknown | Cell::Null)))
     }
 
     fn render(&mut self, old: Option<&Image>, new: Option<&Image>) {
@@ -158,13 +160,14 @@ impl<'a> RowChanges<'a> {
     }
 
     fn write_where(&mut self, old: &Image, sql: &mut Vec<u8>) {
-        let (layout, has_key) = (&self.binding.layout, self.has_key(old));
-        let in_key = |at: &usize| has_key && layout.key.contains(at);
+        let key = self.key_in(old);
+        let has_key = key.is_some();
+        let in_key = |at: &usize| key.is_some_and(|key| key.contains(at));
         let compares_all = !has_key || self.fit == Fit::Image;
         // With no condition at all the statement would hit some other row.
         sql.extend_from_slice(b" WHERE ");
         let mut conditions = 0;
-        for (_, column, cell) in
+        for (at, column, cell) in
             self.known(old, true).filter(|(at, column, _)| in_key(at) || compares_all && !column.generated)
         {
             sql.extend_from_slice(if conditions == 0 { b"" } else { b" AND " });
@@ -173,6 +176,13 @@ impl<'a> RowChanges<'a> {
             // MySQL has no = for a VECTOR.
             let is_vector = column.type_text.starts_with("vector");
             match self.stash(&value) {
+                None if let Cell::Float(logged) = cell
+                    && has_key
+                    && !in_key(&at) =>
+                {
+                    let values = [logged, as_dumped(logged)].map(|value| format!("{:e}", f64::from(value)));
+                    sql.extend(format!("{} IN ({})", quote(&column.name), values.join(",")).bytes());
+                }
                 None if is_vector && cell != Cell::Null => {
                     sql.extend(format!("{} = ", column.bytes_expression()).bytes());
                     value.write_sql(sql);

@@ -63,6 +63,7 @@ pub struct SinkUri {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct FastPaths {
     pub load_data: Option<bool>,
+    pub row_events: Option<bool>,
     pub replace: Option<bool>,
 }
 
@@ -98,7 +99,11 @@ fn parse(uri: &str) -> Result<SinkUri, String> {
         has_vector_type: options.take_bool("has-vector-type")?.unwrap_or(false),
         dry_run: options.take_bool("dry-run")?.unwrap_or(false),
         skips_binlog: false,
-        fast_paths: FastPaths { load_data: options.take_bool("load-data")?, replace: options.take_bool("replace")? },
+        fast_paths: FastPaths {
+            load_data: options.take_bool("load-data")?,
+            row_events: options.take_bool("row-events")?,
+            replace: options.take_bool("replace")?,
+        },
         notes,
     };
     note_the_rest(options, &mut sink.notes)?;
@@ -231,7 +236,7 @@ mod tests {
         assert_eq!((sink.worker_count, sink.max_txn_rows), (Some(1024), Some(7)));
         assert_eq!((sink.connect_timeout.as_secs(), sink.write_timeout.as_millis()), (90, 1500));
         assert_eq!(sink.read_timeout, LONGEST_TIMEOUT);
-        assert_eq!(sink.fast_paths, FastPaths { load_data: None, replace: Some(false) });
+        assert_eq!(sink.fast_paths, FastPaths { load_data: None, row_events: None, replace: Some(false) });
         assert_eq!(sink.notes, ["sink URI: worker-count is lowered to its maximum of 1024"]);
 
         let quiet = with("safe-mode=false&where-clause=v1&batch-dml-enable=true&dry-run=true&has-vector-type=1");

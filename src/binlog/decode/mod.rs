@@ -62,13 +62,13 @@ impl Decoder {
                 let preamble = std::mem::take(&mut self.preamble);
                 sink.query(&query::parse(&self.format, header, body, preamble, &mut self.inflater)?)
             }
-            kind if kind::is_rows(kind) => self.rows(kind, body, sink),
+            kind if kind::is_rows(kind) => self.rows(header, body, sink),
             _ => Ok(()),
         }
     }
 
-    fn rows(&mut self, kind: u8, body: &[u8], sink: &mut dyn TransactionSink) -> Result<()> {
-        let mut event = RowsEvent::parse(&self.format, kind, body)?;
+    fn rows(&mut self, header: &Header, body: &[u8], sink: &mut dyn TransactionSink) -> Result<()> {
+        let mut event = RowsEvent::parse(&self.format, header, body)?;
         let ends_statement = event.ends_statement();
         if event.compressed {
             self.inflater.event(event.data, &mut self.unpacked)?;
@@ -90,7 +90,7 @@ pub fn unpacked_size(format: &Format, header: &Header, body: &[u8]) -> u64 {
     if header.kind < kind::WRITE_ROWS_COMPRESSED_V1 {
         return 0;
     }
-    let event = RowsEvent::parse(format, header.kind, body).ok();
+    let event = RowsEvent::parse(format, header, body).ok();
     event.and_then(|event| inflate::stated_length(event.data)).unwrap_or(0) as u64
 }
 

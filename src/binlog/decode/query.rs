@@ -3,11 +3,13 @@
 //! A query event has a thread id (4 bytes), a duration (4), the length of the schema (1), an error code (2) and the
 //! length of the status variables (2); then those variables, the schema, a zero byte and the text.
 
+use memchr::memmem;
+
 use super::bytes::{write_hex, write_integer, write_sql_double, write_sql_unsigned};
 use super::inflate::Inflater;
 use super::status::Status;
 use super::{decimal, unsupported};
-use crate::binlog::event::{Fields, Format, Header, kind, malformed};
+use crate::binlog::event::{Fields, Format, Header, flag, kind, malformed};
 use crate::error::Result;
 use crate::model::Flavor;
 use crate::model::binlog::Query;
@@ -80,6 +82,7 @@ fn variable(mut fields: Fields<'_>) -> Option<(String, String, Option<u32>)> {
 }
 
 struct Parts<'a> {
+    thread: u32,
     error: u64,
     status: Status<'a>,
     schema: &'a [u8],
@@ -88,12 +91,12 @@ struct Parts<'a> {
 
 impl<'a> Parts<'a> {
     fn read(format: &Format, kind: u8, mut fields: Fields<'a>) -> Option<Self> {
-        fields.take(8)?;
+        let (thread, _duration) = (fields.int(4)? as u32, fields.take(4)?);
         let (schema, error, status) = (fields.byte()?, fields.int(2)?, fields.int(2)?);
         fields.take(format.post_header(kind).saturating_sub(FIXED_BYTES))?;
         let status = Status::parse(format.flavor, fields.take(status as usize)?)?;
         let schema = fields.take(schema.into())?;
-        (fields.byte()? == 0).then_some(Self { error, status, schema, text: fields.0 })
+        (fields.byte()? == 0).then_some(Self { thread, error, status, schema, text: fields.0 })
     }
 }
 
@@ -109,9 +112,10 @@ pub fn parse(
     if header.kind == kind::QUERY_COMPRESSED {
         inflater.event(parts.text, &mut sql)?;
     } else {
-        // MySQL marks a CREATE TABLE whose rows follow with words that only a replica may use.
-        let marked = format.flavor == Flavor::MySql && parts.text.starts_with(b"CREATE TABLE ");
-        sql.extend_from_slice(parts.text.strip_suffix(b" START TRANSACTION").filter(|_| marked).unwrap_or(parts.text));
+        sql.extend_from_slice(parts.text);
+        if format.flavor == Flavor::MySql {
+            remove_transaction_mark(&mut sql);
+        }
     }
 
     let mut context = parts.status.context(format, header.timestamp);
@@ -131,5 +135,26 @@ pub fn parse(
     } else {
         parts.status.obstacle(format)
     };
-    Ok(Query { sql, schema: String::from_utf8_lossy(parts.schema).into_owned(), context, obstacle })
+    Ok(Query {
+        sql,
+        schema: String::from_utf8_lossy(parts.schema).into_owned(),
+        context,
+        obstacle,
+        thread: parts.thread,
+        is_thread_specific: header.flags & flag::THREAD_SPECIFIC != 0,
+        is_undone: false,
+    })
+}
+
+/// MySQL marks a CREATE TABLE whose rows follow with words that only a replica may use. It prints such a statement
+/// itself, with the mark after the columns and ahead of any option that has a string.
+fn remove_transaction_mark(sql: &mut Vec<u8>) {
+    const MARK: &[u8] = b" START TRANSACTION";
+    if sql.starts_with(b"CREATE TABLE ")
+        && let Some(options) = memmem::rfind(sql, b"\n)")
+        && let Some(offset) = memmem::find(&sql[options..], MARK)
+        && !sql[options..options + offset].contains(&b'\'')
+    {
+        sql.drain(options + offset..options + offset + MARK.len());
+    }
 }

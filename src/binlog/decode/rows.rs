@@ -11,9 +11,9 @@ use super::bytes::bit;
 use super::table_map::{Table, Tables};
 use super::value::{Buffers, Fault, Form, check_size};
 use super::{KEPT_BYTES, json_diff, unsupported};
-use crate::binlog::event::{Fields, Format, damaged, kind, malformed};
+use crate::binlog::event::{Fields, Format, Header, damaged, kind, malformed};
 use crate::error::{Error, Result};
-use crate::model::binlog::{Hint, RowVisitor, Rows, Shape, TransactionSink, Verb};
+use crate::model::binlog::{Hint, RowEvent, RowVisitor, Rows, Shape, TransactionSink, Verb};
 use crate::model::{Cell, Family, Flavor, Image, quote};
 
 const ENDS_STATEMENT: u16 = 0x01;
@@ -50,7 +50,10 @@ impl<'a> Columns<'a> {
 pub struct RowsEvent<'a> {
     table_id: u64,
     flags: u16,
+    time: u32,
     width: usize,
+    /// The width and the bitmaps, as they are logged.
+    columns: &'a [u8],
     old: Option<Columns<'a>>,
     new: Option<Columns<'a>>,
     partial_json: bool,
@@ -60,11 +63,12 @@ pub struct RowsEvent<'a> {
 }
 
 impl<'a> RowsEvent<'a> {
-    pub fn parse(format: &Format, kind: u8, body: &'a [u8]) -> Result<Self> {
-        Self::read(format, kind, Fields(body)).ok_or_else(|| malformed("row event"))
+    pub fn parse(format: &Format, header: &Header, body: &'a [u8]) -> Result<Self> {
+        Self::read(format, header, Fields(body)).ok_or_else(|| malformed("row event"))
     }
 
-    fn read(format: &Format, kind: u8, mut fields: Fields<'a>) -> Option<Self> {
+    fn read(format: &Format, header: &Header, mut fields: Fields<'a>) -> Option<Self> {
+        let kind = header.kind;
         let (verb, has_extra) = match kind {
             kind::WRITE_ROWS_V1 | kind::WRITE_ROWS_COMPRESSED_V1 => (Verb::Insert, false),
             kind::UPDATE_ROWS_V1 | kind::UPDATE_ROWS_COMPRESSED_V1 => (Verb::Update, false),
@@ -79,6 +83,7 @@ impl<'a> RowsEvent<'a> {
             let length = fields.int(2)?.checked_sub(2)?;
             fields.take(length as usize)?;
         }
+        let columns = fields.0;
         let width = fields.packed()?;
         let old = if verb == Verb::Insert { None } else { Some(Columns::read(&mut fields, width)?) };
         let new = if verb == Verb::Delete { None } else { Some(Columns::read(&mut fields, width)?) };
@@ -86,7 +91,9 @@ impl<'a> RowsEvent<'a> {
         Some(Self {
             table_id,
             flags,
+            time: header.timestamp,
             width,
+            columns: &columns[..columns.len() - fields.0.len()],
             old,
             new,
             partial_json: kind == kind::PARTIAL_UPDATE_ROWS,
@@ -102,13 +109,15 @@ impl<'a> RowsEvent<'a> {
 
     pub fn deliver(self, tables: &Tables, scratch: &mut Scratch, sink: &mut dyn TransactionSink) -> Result<()> {
         match tables.get(self.table_id) {
-            Some(table) if table.shape.columns.len() == self.width => {
-                sink.rows(&mut TableRows { source: Source { event: self, table }, scratch })
+            Some((table, map_flags)) if table.shape.columns.len() == self.width => {
+                sink.rows(&mut TableRows { source: Source { event: self, table }, map_flags, scratch })
             }
             // A server can end a statement with an event that names no table.
             None if self.data.is_empty() && self.ends_statement() && self.width <= 1 => Ok(()),
             None => Err(damaged("a row event has no table map before it")),
-            Some(table) => Err(damaged("a row event and its table map differ in their columns").at(&table.shape.name)),
+            Some((table, _)) => {
+                Err(damaged("a row event and its table map differ in their columns").at(&table.shape.name))
+            }
         }
     }
 }
@@ -266,6 +275,7 @@ impl<'a> Source<'a> {
 
 struct TableRows<'a> {
     source: Source<'a>,
+    map_flags: u16,
     scratch: &'a mut Scratch,
 }
 
@@ -301,6 +311,19 @@ impl Rows for TableRows<'_> {
             count += 1;
         }
         Ok(count)
+    }
+
+    fn event(&self) -> RowEvent<'_> {
+        let Source { event, table } = &self.source;
+        RowEvent {
+            time: event.time,
+            map_flags: self.map_flags,
+            map: &table.map,
+            verb: self.verb(),
+            has_json_changes: event.partial_json,
+            columns: event.columns,
+            rows: event.data,
+        }
     }
 
     fn decode(&mut self, hints: &[Hint], visit: &mut RowVisitor<'_>) -> Result<()> {

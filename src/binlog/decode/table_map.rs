@@ -73,6 +73,8 @@ mod tag {
 
 pub struct Table {
     pub shape: Arc<Shape>,
+    /// Its bytes, less its id and flags.
+    pub map: Arc<[u8]>,
     /// They end before the first column of an unknown type.
     pub codecs: Vec<Codec>,
     /// MariaDB logs the fractional times of its version 5.3 under the codes of the old types, which have other sizes.
@@ -84,17 +86,17 @@ pub struct Table {
 /// The tables of the present statement, and those seen lately.
 #[derive(Default)]
 pub struct Tables {
-    /// By the bytes of the map, less its id and flags.
-    cache: HashMap<Box<[u8]>, Arc<Table>>,
+    cache: HashMap<Arc<[u8]>, Arc<Table>>,
     cache_weight: usize,
-    bound: Vec<(u64, Arc<Table>)>,
+    /// Each with its id and its flags.
+    bound: Vec<(u64, u16, Arc<Table>)>,
     bound_weight: usize,
 }
 
 impl Tables {
     pub fn bind(&mut self, format: &Format, body: &[u8]) -> Result<()> {
         let mut fields = Fields(body);
-        let (Some(id), Some(_flags)) = (fields.table_id(format, kind::TABLE_MAP), fields.take(2)) else {
+        let (Some(id), Some(flags)) = (fields.table_id(format, kind::TABLE_MAP), fields.int(2)) else {
             return Err(malformed("table map"));
         };
         let table = match self.cache.get(fields.0) {
@@ -106,7 +108,7 @@ impl Tables {
                     self.cache.clear();
                     self.cache_weight = table.weight;
                 }
-                self.cache.insert(fields.0.into(), table.clone());
+                self.cache.insert(table.map.clone(), table.clone());
                 table
             }
         };
@@ -116,12 +118,13 @@ impl Tables {
                 .with_next_step("Stop before this transaction."));
         }
         self.bound_weight += table.weight;
-        self.bound.push((id, table));
+        self.bound.push((id, flags as u16, table));
         Ok(())
     }
 
-    pub fn get(&self, id: u64) -> Option<&Table> {
-        self.bound.iter().rev().find(|(bound, _)| *bound == id).map(|(_, table)| &**table)
+    /// The table with this id, and the flags of its map.
+    pub fn get(&self, id: u64) -> Option<(&Table, u16)> {
+        self.bound.iter().rev().find(|(bound, ..)| *bound == id).map(|(_, flags, table)| (&**table, *flags))
     }
 
     /// A server gives an id to another table at any time between statements.
@@ -180,7 +183,7 @@ impl Table {
         let labels: usize = shape.columns.iter().flat_map(|column| &column.labels).map(Vec::len).sum();
         let weight = 256 + 2 * map.len() + 128 * codes.len() + 48 * labels;
         let doubtful_times = format.flavor == Flavor::MariaDb && codecs.iter().any(|codec| codec.form.is_old_time());
-        Some(Self { shape: Arc::new(shape), codecs, doubtful_times, weight })
+        Some(Self { shape: Arc::new(shape), map: map.into(), codecs, doubtful_times, weight })
     }
 }
 

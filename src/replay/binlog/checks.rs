@@ -1,34 +1,44 @@
 //! Checks slices against the target: all that can be known before the first write, and each slice again in its turn.
 
+mod events;
+mod traits;
+mod triggers;
 mod unseen;
+mod view;
 mod zone;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
-use super::Replay;
-use super::gather::Route;
-use super::reading::Reading;
-use super::schema_snapshot::{SchemaSnapshot, TablesWithTriggers};
-use super::slice::{Reach, Slice, Slices, Statements};
-use super::steps::{BinlogStep, Object};
-use super::stop::{describe, with_transaction_remedies};
-use super::write_mode::{WriteModes, has_gaps};
 use crate::error::{Code, Error, Result};
-use crate::filter::IgnoredEvents;
 use crate::model::TableName;
-use crate::model::binlog::{Shape, Transaction};
+use crate::model::binlog::Shape;
 use crate::model::overrides::Guard;
 use crate::replay::ddl_step::{DdlStep, Treatment};
+use crate::replay::evidence::wording;
 use crate::replay::job::Findings;
 use crate::replay::preflight::ddls::Probe;
 use crate::replay::preflight::triggers::{check_unseen, present_names};
 use crate::replay::preflight::{self, structure};
+use crate::sql::{Action, Clause, Statement};
+use crate::target::applier::grant_advice;
 use crate::target::binding::Bound;
 use crate::target::catalog::{self, Table};
 use crate::target::literal::quoted;
 use crate::target::objects::unseen::update_probe;
 use crate::target::{Fault, Session, Target};
+pub use events::must_pause_events;
+use traits::Forecast;
+use triggers::{Suspensions, TriggerForecast};
+use view::View;
+
+use super::Replay;
+use super::gather::Route;
+use super::reading::Reading;
+use super::schema_snapshot::SchemaSnapshot;
+use super::slice::{Slice, Slices};
+use super::steps::{BinlogStep, Object};
+use super::write_mode::WriteModes;
 
 /// The way into a table for rows of these shapes, with no transaction in it yet.
 pub fn route(
@@ -38,17 +48,18 @@ pub fn route(
     findings: &mut Findings<'_>,
 ) -> Option<Route> {
     let Some(table) = snapshot.catalog.table(name).filter(|table| !table.is_view) else {
+        // What a statement names is judged with the statement.
+        if shapes.is_empty() {
+            return None;
+        }
         let cause = format!("the target has no table {name}, or this user cannot see it");
         let next =
             "Check that this is the server into which the backup was restored, or leave the table out with --filter.";
         findings.refuse(Error::new(Code::TargetMismatch, cause, next));
         return None;
     };
-    if table.is_versioned {
-        let cause = format!("{name} is system-versioned, and its history cannot be written");
-        findings.refuse(Error::new(Code::LogUnsupported, cause, "Leave the table out with --filter."));
-        return None;
-    }
+    // The catalogue does not show all the columns of a versioned table. The target checks its row events itself.
+    let shapes = if table.is_versioned { &[] } else { shapes };
     let read = |shape| Reading::new(shape, table, &snapshot.settings.collations, findings);
     let readings: Vec<Reading> = shapes.iter().map(read).collect::<Option<_>>()?;
     let fits = readings
@@ -57,182 +68,159 @@ pub fn route(
     fits.then(|| Route { table: table.clone(), readings, numbers: 0..=0, order: None, has_gaps: false })
 }
 
-/// What the checks can see of the time of one slice.
-pub struct View<'a> {
-    pub replay: &'a Replay,
-    pub target: &'a Target,
-    pub snapshot: &'a SchemaSnapshot,
-    /// Whether a table is then as it is now.
-    pub is_current: &'a (dyn Fn(&TableName) -> bool + Sync),
-    pub with_triggers: &'a TablesWithTriggers<'a>,
+/// What the coming slices ask of the target, as far as it is checked once for all of them.
+#[derive(Default)]
+struct Demands<'a> {
+    steps: Vec<&'a BinlogStep>,
+    /// Of each written table, up to its first DDL.
+    shapes: BTreeMap<&'a TableName, Vec<Arc<Shape>>>,
+    written: BTreeSet<&'a TableName>,
+    /// Those that SQL of ours, or a logged statement, writes.
+    written_by_sql: BTreeSet<&'a TableName>,
+    updated: BTreeSet<&'a TableName>,
+    suspensions: Suspensions,
+    is_thread_specific: bool,
 }
 
-impl View<'_> {
-    /// Why these statements might not do on the target what they did on the source.
-    fn doubt(&self, slice: &Slice, reach: &Reach) -> Option<String> {
-        let of_any = |name: &TableName| match self.snapshot.catalog.table(name).filter(|_| (self.is_current)(name)) {
-            _ if !slice.uses[name].is_selected => Some(format!("it uses {name}, which the filter does not select")),
-            Some(table) if table.is_view || table.is_sequence => Some(format!("{name} is no plain table")),
-            None if (self.is_current)(name) => Some(format!("the target has no table {name}")),
-            _ => None,
-        };
-        let of_written = |name: &TableName| match self.snapshot.catalog.table(name).filter(|_| (self.is_current)(name))
-        {
-            _ if self.with_triggers.contains(name) => Some(format!("{name} has triggers")),
-            _ if self.replay.job.filter.ignored_events(name) != IgnoredEvents::default() => {
-                Some(format!("an event filter applies to {name}"))
-            }
-            Some(table) if table.columns.iter().any(|column| column.computed_default) => {
-                Some(format!("a column of {name} has an expression as its default"))
-            }
-            Some(table) if !table.can_roll_back() => Some(format!("{name} is in an engine that cannot roll back")),
-            _ => None,
-        };
-        let of_flavor = (self.target.flavor != self.replay.binlog.flavor())
-            .then(|| "the target is another kind of server".to_owned());
-        of_flavor.or_else(|| reach.names().find_map(of_any)).or_else(|| reach.writes.iter().find_map(of_written))
-    }
-
-    /// Returns the first statement-format change that cannot be replayed exactly, with its transaction's number.
-    pub fn check(&self, slice: &Slice, modes: &WriteModes, findings: &mut Findings<'_>) -> Option<(u64, Error)> {
-        for (child, parent) in modes.orphans.iter().filter(|(child, _)| (self.is_current)(child)) {
-            let cause = format!(
-                "{child} depends through a foreign key on {parent}, which the filter does not select, and the log does not hold what that did to it"
-            );
-            let next = format!("Restore {parent} too, and add --filter {parent}.");
-            findings.guard(Guard::ChainBreak.of(child), Error::new(Code::LogUnsupported, cause, next));
-        }
-        for (name, usage) in slice.uses.iter().filter(|(_, usage)| usage.is_selected && usage.is_tainted) {
-            if usage.is_partial || usage.is_in_statement {
-                let cause = format!(
-                    "a skipped transaction touched {name}, and its later changes are logged without the old rows, so there is no telling which depend on it"
-                );
-                let next = "Stop before the skipped transaction, or accept that.";
-                findings.guard(Guard::DependentChanges.of(name), Error::new(Code::NeedsInput, cause, next));
-            } else if has_gaps(findings.job, name, true) {
-                findings.job.progress.overridden(format!(
-                    "{}: changes after a skipped transaction set only the columns that they changed",
-                    Guard::DependentChanges.of(name)
-                ));
-            }
-        }
-        let inexact = |(reach, statements): (&Reach, &Statements)| {
-            let doubted = self.doubt(slice, reach).map(|why| (statements.first.0, statements.first.1.clone(), why));
-            let is_selected = reach.writes.iter().any(|name| slice.uses[name].is_selected);
-            doubted.filter(|_| is_selected).or_else(|| statements.inexact.clone())
-        };
-        let (number, transaction, why) =
-            slice.statements.iter().filter_map(inexact).min_by_key(|(number, ..)| *number)?;
-        Some((number, not_exact(&transaction, &why)))
-    }
-}
-
-fn not_exact(transaction: &Transaction, why: &str) -> Error {
-    let cause =
-        format!("{} has a change in statement format that cannot be replayed exactly: {why}", describe(transaction));
-    let next = "Stop before it. With binlog_format=ROW on the source this cannot happen.";
-    with_transaction_remedies(Error::new(Code::LogUnsupported, cause, next), transaction)
-}
-
-/// `steps` are those still to be taken, by slice. `own_triggers` were created by the log.
+/// `own_triggers` were created by the log.
 pub async fn before_writing(
     replay: &Replay,
-    Slices { coming: slices, steps_taken: taken, .. }: Slices<'_>,
+    slices: Slices<'_>,
     snapshot: &SchemaSnapshot,
     own_triggers: &HashSet<TableName>,
     session: &mut Session,
     findings: &mut Findings<'_>,
 ) -> Result<()> {
-    let (job, target) = (&replay.job, session.target.clone());
-    let (mut changed, mut triggers) = (BTreeSet::new(), snapshot.triggers.clone());
-    let (mut shapes, mut written): (BTreeMap<&TableName, Vec<Arc<Shape>>>, HashSet<&TableName>) = Default::default();
-    let mut steps = Vec::new();
-    let mut updated = BTreeSet::new();
-    let (mut first_inexact, mut creates_events) = (None, false);
-    for (at, slice) in slices.iter().enumerate() {
-        for step in slice.steps.iter().skip(if at == 0 { taken } else { 0 }).filter(|step| step.runs()) {
-            check_step(step, snapshot, session, findings).await?;
-            steps.push(step);
-            changed.extend(step.changed(&snapshot.names));
-            match &step.object {
-                Object::Trigger { name, table: Some(_) } => {
-                    triggers.insert(target.spelling.of(name), step.names[0].clone())
-                }
-                Object::Trigger { name, .. } => triggers.remove(&target.spelling.of(name)),
-                Object::Program { scheduled, .. } => creates_events |= scheduled,
-                _ => {}
-            }
-        }
-        let is_current = |name: &TableName| !changed.contains(name);
-        for (name, usage) in slice.written() {
-            written.insert(name);
-            if is_current(name) {
-                let known = shapes.entry(name).or_default();
-                known.extend(usage.shapes.iter().filter(|shape| !known.contains(shape)).cloned().collect::<Vec<_>>());
-            }
-        }
-        let view =
-            View { replay, target: &target, snapshot, is_current: &is_current, with_triggers: &triggers.tables() };
-        let modes = WriteModes::of(slice, snapshot, job);
-        for (name, usage) in slice.written() {
-            if usage.hides_updates && !usage.is_in_statement && modes.in_order.contains_key(name) {
-                updated.insert(name);
-            }
-        }
-        let inexact = view.check(slice, &modes, findings);
-        first_inexact = first_inexact.or(inexact);
-    }
-    first_inexact.into_iter().for_each(|(_, problem)| findings.refuse(problem));
-    let uses = slices.iter().flat_map(|slice| &slice.uses);
+    let (job, coming) = (&replay.job, slices.coming);
+    let demands = walk(replay, slices, snapshot, own_triggers, session, findings).await?;
+    let uses = coming.iter().flat_map(|slice| &slice.uses);
     let tainted: HashSet<&TableName> = uses.filter(|(_, usage)| usage.is_tainted).map(|(name, _)| name).collect();
-    for (name, shapes) in &shapes {
-        if route(name, shapes, snapshot, findings).is_some() || !tainted.contains(name) {
-            continue;
-        }
-        let cause = format!("a skipped transaction touched {name}, and the later rows fit it only with that DDL");
-        findings.refuse(Error::new(Code::NeedsInput, cause, "Stop before the skipped transaction, or do not skip it."));
-    }
-    let actions = steps.iter().filter_map(|step| step.action());
-    let mut present = present_names(written.iter().copied().cloned(), actions, |name| target.spelling.of(name));
-    present.extend(shapes.into_keys().cloned());
-    let tables: Vec<&Table> =
-        present.iter().filter_map(|name| snapshot.catalog.table(name)).map(|table| &**table).collect();
-    preflight::check_privileges(&tables, session, findings).await?;
-    check_updates(&updated, snapshot, session, findings).await?;
-    let seen = snapshot.tables_with_triggers();
-    let bare: Vec<&Table> =
-        tables.into_iter().filter(|table| !seen.contains(&target.spelling.of(&table.name))).collect();
-    check_unseen(&bare, session, findings).await?;
-    unseen::report_cascades(slices, snapshot, job);
-    zone::check(&steps, slices, snapshot, session, findings).await?;
-    snapshot.source.check_settings(&steps, slices, findings);
-
-    let foreign =
-        snapshot.triggers.iter().filter(|(name, table)| written.contains(table) && !own_triggers.contains(name));
-    for table in foreign.map(|(_, table)| table).collect::<BTreeSet<_>>() {
-        let cause =
-            format!("{table} has triggers, and what they did on the source is in the log, so they must not fire again");
-        let next = "Let the job suspend them. Its user must be allowed to create them with their DEFINER.";
-        let error = Error::new(Code::TargetMismatch, cause, next);
-        if job.options.no_ledger {
-            findings.refuse(error);
-        } else {
-            findings.guard(Guard::SuspendTriggers.of(table), error);
+    for (name, shapes) in demands.shapes.iter().filter(|(_, shapes)| !shapes.is_empty()) {
+        if route(name, shapes, snapshot, findings).is_none() && tainted.contains(name) {
+            let cause = format!("a skipped transaction touched {name}, and the later rows fit it only with that DDL");
+            findings.refuse(Error::new(
+                Code::NeedsInput,
+                cause,
+                "Stop before the skipped transaction, or do not skip it.",
+            ));
         }
     }
+    check_user(&demands, snapshot, session, findings).await?;
+    unseen::report_cascades(coming, snapshot, job);
+    zone::check(&demands.steps, coming, snapshot, session, findings).await?;
+    snapshot.source.check_settings(&demands.steps, coming, findings);
+    demands.suspensions.check(session, findings).await?;
     // A misspelt rule must not pass for a recovery.
-    if replay.job.options.is_filtered()
+    if job.options.is_filtered()
         && snapshot.names.iter().all(TableName::is_schema)
         && !catalog::names(session).await?.iter().any(|name| !name.is_schema() && job.filter.selects(name))
     {
         let error = Error::invalid("filter", "it selects no table of the log, and none of the target");
         findings.refuse(error.with_next_step("`redoubt inspect` lists the log's tables."));
     }
-    if slices.is_empty() {
-        Ok(())
-    } else {
-        unseen::check_events(replay, snapshot, creates_events, session, findings).await
+    Ok(())
+}
+
+/// Judges each coming step and slice by the tables as they will be then.
+async fn walk<'a>(
+    replay: &Replay,
+    slices: Slices<'a>,
+    snapshot: &'a SchemaSnapshot,
+    own_triggers: &HashSet<TableName>,
+    session: &mut Session,
+    findings: &mut Findings<'_>,
+) -> Result<Demands<'a>> {
+    let target = session.target.clone();
+    let (mut demands, mut changed) = (Demands::default(), BTreeSet::new());
+    let (mut forecast, mut triggers) = (Forecast::new(snapshot, target.spelling), TriggerForecast::new(snapshot));
+    for step in slices.done.iter().chain(slices.current()).flat_map(|slice| &slice.steps) {
+        if let Some(Action::CreateTable { name, .. } | Action::Truncate(name)) = step.action() {
+            forecast.note_emptied(name);
+        }
     }
+    for (at, slice) in slices.coming.iter().enumerate() {
+        for step in slice.steps.iter().skip(if at == 0 { slices.steps_taken } else { 0 }).filter(|step| step.runs()) {
+            let is_current = |name: &TableName| !changed.contains(name);
+            let with_triggers = &triggers.triggers.tables();
+            let view =
+                View { replay, target: &target, snapshot, is_current: &is_current, forecast: &forecast, with_triggers };
+            check_step(step, &view, session, findings).await?;
+            demands.steps.push(step);
+            demands.is_thread_specific |= step.source.as_ref().is_some_and(|(source, _)| source.thread.is_some());
+            changed.extend(step.changed(&snapshot.names));
+            forecast.follow(step);
+            triggers.follow(step, target.spelling);
+        }
+        slice.written().for_each(|(name, _)| forecast.note_written(name));
+        let is_current = |name: &TableName| !changed.contains(name);
+        let with_triggers = &triggers.triggers.tables();
+        let view =
+            View { replay, target: &target, snapshot, is_current: &is_current, forecast: &forecast, with_triggers };
+        let modes = WriteModes::of(slice, snapshot, &replay.job);
+        view.check(slice, &modes, findings);
+        demands.suspensions.add(slice, &view, &triggers, own_triggers, findings);
+        demands.add(slice, &view, &modes);
+    }
+    Ok(demands)
+}
+
+impl<'a> Demands<'a> {
+    fn add(&mut self, slice: &'a Slice, view: &View<'_>, modes: &WriteModes) {
+        self.is_thread_specific |= slice.statements.values().any(|statements| statements.is_thread_specific);
+        for (name, usage) in slice.written() {
+            self.written.insert(name);
+            if usage.is_written_by_statement || !view.takes_events(name, usage) {
+                self.written_by_sql.insert(name);
+            }
+            if usage.hides_updates && !usage.is_in_statement && modes.in_order.contains_key(name) {
+                self.updated.insert(name);
+            }
+            if (view.is_current)(name) {
+                let known = self.shapes.entry(name).or_default();
+                known.extend(Vec::from_iter(usage.shapes.iter().filter(|shape| !known.contains(shape)).cloned()));
+            }
+        }
+    }
+}
+
+/// Checks what the user may do and see.
+async fn check_user(
+    demands: &Demands<'_>,
+    snapshot: &SchemaSnapshot,
+    session: &mut Session,
+    findings: &mut Findings<'_>,
+) -> Result<()> {
+    let spelling = session.target.spelling;
+    let today = |names: &BTreeSet<&TableName>| -> Vec<&Table> {
+        let actions = demands.steps.iter().filter_map(|step| step.action());
+        let present = present_names(names.iter().copied().cloned(), actions, |name| spelling.of(name));
+        present.iter().filter_map(|name| snapshot.catalog.table(name)).map(|table| &**table).collect()
+    };
+    preflight::check_privileges(&today(&demands.written), session, findings).await?;
+    check_updates(&demands.updated, snapshot, session, findings).await?;
+    let mut bare = today(&demands.written_by_sql);
+    bare.retain(|table| !snapshot.tables_with_triggers().contains(&spelling.of(&table.name)));
+    check_unseen(&bare, session, findings).await?;
+    if demands.is_thread_specific
+        && session.try_rows("trying a source's session", "SET pseudo_thread_id = CONNECTION_ID()").await?.is_err()
+    {
+        let cause = "statements in the log use temporary tables or their session's id, and this user cannot take on another session's";
+        findings.refuse(Error::new(Code::TargetDenied, cause, grant_advice(session)));
+    }
+    Ok(())
+}
+
+/// Checks a slice whose turn has come, by the tables as they are.
+pub fn check_current(
+    replay: &Replay,
+    target: &Target,
+    slice: &Slice,
+    modes: &WriteModes,
+    snapshot: &SchemaSnapshot,
+    findings: &mut Findings<'_>,
+) {
+    let (forecast, with_triggers) = (&Forecast::new(snapshot, target.spelling), &snapshot.tables_with_triggers());
+    View { replay, target, snapshot, is_current: &|_| true, forecast, with_triggers }.check(slice, modes, findings);
 }
 
 /// Folded rows are deleted and inserted, but those that go in order are updated as they were on the source.
@@ -253,18 +241,37 @@ async fn check_updates(
     Ok(())
 }
 
+/// Why a step would not do on the target what it did on the source.
+async fn obstacle(step: &BinlogStep, view: &View<'_>, session: &mut Session) -> Result<Option<String>> {
+    if step.query.obstacle.is_some() || step.treatment != Treatment::Run {
+        return Ok(step.query.obstacle.clone());
+    }
+    Ok(match (&step.object, &step.source) {
+        (Object::Unknown(why), _) => Some(why.clone()),
+        (_, Some((source, effects))) => view.doubt(&source.reach, effects),
+        (Object::Tables(Statement { action: Action::Alter { table, clauses }, sql }), _)
+            if clauses.iter().any(|clause| matches!(clause, Clause::AddColumn { .. }))
+                && wording::COUNTER.is_in(sql)
+                && view.forecast.of(table).may_be_reordered =>
+        {
+            let is_empty = view.snapshot.catalog.has(table) && catalog::is_empty(session, table).await?;
+            (!is_empty).then(|| {
+                format!("it numbers the rows of {table} in their order, which a backup does not keep for such a table")
+            })
+        }
+        _ => None,
+    })
+}
+
 /// Has the target parse a step, where that can be done without running it.
 async fn check_step(
     step: &BinlogStep,
-    snapshot: &SchemaSnapshot,
+    view: &View<'_>,
     session: &mut Session,
     findings: &mut Findings<'_>,
 ) -> Result<()> {
-    let obstacle = match &step.object {
-        Object::Unknown(why) if step.treatment == Treatment::Run => step.query.obstacle.as_ref().or(Some(why)),
-        _ => step.query.obstacle.as_ref(),
-    };
-    if let Some(why) = obstacle {
+    let snapshot = view.snapshot;
+    if let Some(why) = obstacle(step, view, session).await? {
         let cause = format!("{} cannot be replayed: {why}", step.describe());
         findings.refuse(step.with_remedies(Error::new(Code::LogUnsupported, cause, "Say what to do with it.")));
         return Ok(());

@@ -27,7 +27,7 @@ use crate::target::Session;
 type Moment = u64;
 
 /// A transaction's DDLs are its event 0.
-fn moment(transaction: u64, event: u64) -> Moment {
+pub fn moment(transaction: u64, event: u64) -> Moment {
     const EVENT_BITS: u32 = 28;
     transaction << EVENT_BITS | event.min((1 << EVENT_BITS) - 1)
 }

@@ -2,23 +2,27 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use jiff::Timestamp;
 use tracing::Instrument;
 
 use super::compare::{self, Replayed, Unfinished};
+use super::effects::StoredPrograms;
 use super::gather::{Gatherer, ResumePoint};
 use super::gtid_state::GtidState;
 use super::resume_checks::{self, JobTriggers};
 use super::scan::{self, LogScan};
 use super::schema_snapshot::SchemaSnapshot;
+use super::selection::{self, Surroundings};
 use super::skips::Skips;
 use super::slice::{Slice, Slices};
+use super::steps::BinlogStep;
 use super::writer::SliceWriter;
-use super::{Replay, checks, dry_run, origin, overview, rejoin, selection, write_mode};
+use super::{Replay, checks, dry_run, origin, overview, rejoin, write_mode};
 use crate::error::{Code, Error, Result};
 use crate::ledger::bookmark::{self, Bookmark};
 use crate::ledger::once::{Mark, MarkKey};
 use crate::ledger::triggers::Suspended;
-use crate::ledger::{Entry, Stored};
+use crate::ledger::{Entry, Stored, admin};
 use crate::model::binlog::Point;
 use crate::model::options::JobKind;
 use crate::model::snapshot::{Phase, Stretch, TargetState};
@@ -27,7 +31,8 @@ use crate::replay::job::{Findings, Job};
 use crate::replay::ledger_scope::{LedgerScope, check_ledger, look_at_target};
 use crate::replay::run::{Ending, Run, Stake};
 use crate::sql::Action;
-use crate::target::{Session, Spelling};
+use crate::target::objects::{self, AllKeys};
+use crate::target::{Session, Spelling, catalog};
 
 /// What the ledger says before the log is read, and where the job starts by that.
 struct Earlier {
@@ -101,7 +106,10 @@ impl Driver<'_> {
     fn claims(&self) -> bool {
         let job = &self.replay.job;
         let is_finished = !job.disregard_ledger && own_entries(&self.stored, job).all(|(_, entry)| entry.finished);
-        !self.slices.coming.is_empty() || !is_finished || !self.tables.triggers.suspended.0.is_empty()
+        !self.slices.coming.is_empty()
+            || !is_finished
+            || self.earlier.bookmark.has_paused_events
+            || !self.tables.triggers.suspended.0.is_empty()
     }
 
     /// Raises every refusal that the scan shows. Returns the GTID state that the target is to get.
@@ -109,6 +117,7 @@ impl Driver<'_> {
         let Self { replay, scan, slices, ref stored, ref mut earlier, ref mut tables, .. } = *self;
         let TargetTables { snapshot, triggers, gatherer } = tables;
         resume_checks::check_accounts(&scan.slices, &earlier.bookmark)?;
+        resume_checks::check_rollback(&earlier.bookmark, snapshot, &session.target)?;
         overview::lay_out(&replay.job, &snapshot.names, slices);
         check_start(replay, earlier, slices, snapshot, session, findings).await?;
         origin::note_statements(&replay.job, &scan.slices);
@@ -121,7 +130,9 @@ impl Driver<'_> {
 
         triggers.adopt_created(slices, session.target.spelling);
         checks::before_writing(replay, slices, snapshot, &triggers.own, session, findings).await?;
-        scan.unreplayed.check(session, findings).await?;
+        let start = earlier.is_first_run.then(|| backup_time(&replay.job, &earlier.bookmark.origin));
+        earlier.bookmark.has_paused_events |=
+            checks::must_pause_events(replay, slices.coming, start, snapshot, session, findings).await?;
         let gtid_state = match self.claims() || stored.seal.is_none() {
             true => GtidState::plan(replay, &self.earlier.bookmark.origin, scan, session, findings).await?,
             false => None,
@@ -143,12 +154,14 @@ impl Driver<'_> {
         let (job, TargetTables { snapshot, triggers, gatherer }) = (&run.job, &mut self.tables);
         let bookmark = self.earlier.bookmark.clone().for_run(&job.options, &self.scan.skipped);
         let entries = entries(run, &self.stored, self.scope.names, &bookmark.position, &self.scan.stop);
-        let also = [bookmark.statements(&job.log)?, std::mem::take(&mut triggers.forgetting)].concat();
+        let mut also = std::mem::take(&mut triggers.forgetting);
+        also.extend(job.has_inherited_ledger.then(|| admin::UNSEAL.to_owned()));
         let mut writer = SliceWriter::new(run, gatherer, snapshot, &mut triggers.suspended, bookmark, &entries);
         writer.prepare_first(self.slices, session).await?;
         if !job.options.no_ledger {
-            bookmark::create(session, self.stored.exists).await?;
+            writer.bookmark.ledger_created = Some(bookmark::create(session, self.stored.exists).await?);
         }
+        also.extend(writer.bookmark.statements(&job.log)?);
         let stake = Stake { entries, found, also, writes: true };
         let Some(mut heartbeat) = run.claim(stake, &self.scope, &self.stored, session).await? else {
             return Ok(Ending::Overtaken);
@@ -191,6 +204,7 @@ impl Earlier {
         let is_first_run = own.is_none() && !is_verification;
         let finder = replay.clone();
         let mut bookmark = job.resources.blocking(move || origin::find(&finder, own)).await?;
+        bookmark.has_paused_events |= disregarded.as_ref().is_some_and(|earlier| earlier.has_paused_events);
         if is_verification {
             let Bookmark { origin, skipped, ddls_passed, .. } = bookmark;
             bookmark = Bookmark { skipped, ddls_passed, ..Bookmark::at(origin) };
@@ -226,13 +240,19 @@ async fn plan(
     }
     let suspended = std::mem::take(&mut earlier.suspended);
     let mut triggers = JobTriggers::read(job, suspended, &earlier.bookmark, &scan.slices, session).await?;
-    let on_target =
-        selection::OnTarget { triggers: &triggers.tables, marks: &earlier.stored.marks, spelling: target.spelling };
+    let (surroundings, keys) = find_dependencies(job, &mut scan, earlier, &triggers.suspended, session).await?;
+    let marks = &earlier.stored.marks;
+    let on_target = selection::OnTarget {
+        triggers: &triggers.tables,
+        marks,
+        surroundings: &surroundings,
+        spelling: target.spelling,
+    };
     let tainted = selection::select(replay, &mut scan, &mut earlier.bookmark, on_target, findings);
 
     let trigger_tables = std::mem::take(&mut triggers.tables);
-    let mut snapshot =
-        SchemaSnapshot::read(names(&scan.slices), trigger_tables, replay.binlog.flavor(), session).await?;
+    let names = names(&scan.slices).into_iter().chain(earlier.bookmark.brought_in.iter().cloned()).collect();
+    let mut snapshot = SchemaSnapshot::read(names, trigger_tables, keys, &*replay.binlog, session).await?;
     snapshot.adopt_source(replay, &scan.slices[earlier.first_coming(&scan.slices)..], &scan.stop, session).await?;
     write_mode::spread_taint(&mut scan.slices, &tainted, &snapshot);
     scan.reserved = None;
@@ -240,6 +260,43 @@ async fn plan(
     scan.reserved = Some(job.resources.reserve_bookkeeping("the list of tables and DDLs", kept)?);
     let gatherer = Gatherer { replay: replay.clone(), skips, target, cursor: None };
     Ok((scan, TargetTables { snapshot, triggers, gatherer }))
+}
+
+/// Traces what the range's statements set off. Returns what a filter has to know of the target, and its keys if that
+/// includes them.
+async fn find_dependencies(
+    job: &Job,
+    scan: &mut LogScan,
+    earlier: &Earlier,
+    suspended: &Suspended,
+    session: &mut Session,
+) -> Result<(Surroundings, Option<AllKeys>)> {
+    let has_statements = scan
+        .slices
+        .iter()
+        .any(|slice| !slice.statements.is_empty() || slice.steps.iter().any(|step| step.source.is_some()));
+    if !has_statements && !job.options.is_filtered() {
+        return Ok(Default::default());
+    }
+    let spelling = session.target.spelling;
+    let tables = catalog::names(session).await?.iter().map(|name| spelling.of(name)).collect();
+    if has_statements {
+        let has_run = |step: &BinlogStep| {
+            let mark = earlier.stored.marks.get(&step.key);
+            job.kind == JobKind::Verify
+                || step.number <= earlier.bookmark.done.transactions
+                || mark.is_some_and(|mark| !matches!(mark, Mark::Started(_)))
+        };
+        StoredPrograms::read(&tables, suspended, session).await?.trace(&mut scan.slices, &mut scan.lineage, has_run);
+    }
+    let all_keys = objects::all_keys(session).await?;
+    Ok((Surroundings { tables, keys: all_keys.keys.clone() }, Some(all_keys)))
+}
+
+/// The latest time at which the backup may have been made.
+fn backup_time(job: &Job, origin: &Point) -> Timestamp {
+    let backup = job.options.from.as_ref().and_then(|start| start.backup.as_ref());
+    backup.filter(|backup| backup.is_zone_known).map(|backup| backup.finished_by).or(origin.time).unwrap_or_default()
 }
 
 async fn read_log(replay: &Replay, bookmark: &Bookmark, touched: u64, spelling: Spelling) -> Result<(LogScan, Skips)> {
@@ -331,7 +388,10 @@ async fn conclude(replay: &Replay, scan: &LogScan, session: &mut Session) -> Res
 /// The selected tables and schemas that these slices use.
 fn names(slices: &[Slice]) -> BTreeSet<TableName> {
     let used = slices.iter().flat_map(|slice| &slice.uses).filter(|(_, usage)| usage.is_selected).map(|(name, _)| name);
-    used.chain(slices.iter().flat_map(|slice| &slice.steps).flat_map(|step| &step.names)).cloned().collect()
+    let steps = || slices.iter().flat_map(|slice| &slice.steps);
+    let read =
+        steps().flat_map(|step| &step.source).flat_map(|(source, effects)| source.reach.names().chain(effects.names()));
+    used.chain(steps().flat_map(|step| &step.names)).chain(read).cloned().collect()
 }
 
 fn dropped_schemas(slices: &[Slice]) -> BTreeSet<&str> {

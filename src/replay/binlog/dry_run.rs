@@ -55,7 +55,7 @@ impl<'a> Windows<'a> {
             (route.numbers, route.has_gaps) = (*first..=*last, has_gaps(job, name, usage.is_tainted));
             Some((name.clone(), route))
         });
-        routes.collect()
+        Routes { tables: routes.collect(), ..Routes::default() }
     }
 }
 

@@ -12,13 +12,15 @@ use super::schema_snapshot::SchemaSnapshot;
 use super::sink::{self, Decoded, Leg, SinkContext};
 use super::skips::Skips;
 use super::slice::Slice;
+use super::statement::Reach;
 use super::stop::describe;
-use super::write_mode::OrderedMode;
+use super::write_mode::{OrderedMode, StatementMode};
 use crate::error::{Code, Error, Result};
 use crate::ledger::Watermark;
 use crate::ledger::bookmark::EventNumber;
 use crate::model::TableName;
 use crate::model::binlog::{Cursor, Transaction};
+use crate::model::options::JobKind;
 use crate::model::overrides::Guard;
 use crate::model::snapshot::Phase;
 use crate::replay::executor::{Executor, Local};
@@ -48,7 +50,12 @@ pub struct Route {
     pub has_gaps: bool,
 }
 
-pub type Routes = BTreeMap<TableName, Route>;
+/// What to do with the changes of a stretch.
+#[derive(Default)]
+pub struct Routes {
+    pub tables: BTreeMap<TableName, Route>,
+    pub statements: BTreeMap<Reach, StatementMode>,
+}
 
 pub struct Gathered {
     pub folded: Vec<Arc<Ready>>,
@@ -86,10 +93,12 @@ impl Gatherer {
         findings: &mut Findings<'_>,
     ) -> Result<Gathered> {
         let (job, spelling) = (self.replay.job.clone(), self.target.spelling);
-        let in_order = routes.values().filter(|route| route.order.is_some());
+        let in_order = routes.tables.values().filter(|route| route.order.is_some());
         let tables: Vec<Bound> =
             in_order.map(|route| Bound { table: route.table.clone(), bindings: Vec::new() }).collect();
-        let ([first, ..], [.., last], false) = (slices, slices, routes.is_empty()) else {
+        let ([first, ..], [.., last], false) =
+            (slices, slices, routes.tables.is_empty() && routes.statements.is_empty())
+        else {
             let in_order = InOrder::new(&job.store);
             return Ok(Gathered { folded: Vec::new(), in_order, tables, decoded: Decoded::default() });
         };
@@ -103,6 +112,8 @@ impl Gatherer {
             skips: self.skips.clone(),
             target: self.target.clone(),
             settings: snapshot.settings.clone(),
+            applier: snapshot.applier.clone(),
+            temporaries: first.temporaries.clone(),
             places: tables.iter().enumerate().map(|(at, bound)| (spelling.of(&bound.table.name), at)).collect(),
             schemas: snapshot.catalog.schemas().clone(),
             routes: routes.clone(),
@@ -119,6 +130,7 @@ impl Gatherer {
         let waypoints = slices.iter().flat_map(|slice| &slice.waypoints);
         if let Some((from, start)) = waypoints.min_by_key(|(_, count)| count.transactions.abs_diff(middle))
             && tables.is_empty()
+            && routes.statements.is_empty()
             && job.resources.budget.threads > 1
         {
             legs[0].end = *start;
@@ -141,7 +153,8 @@ impl Gatherer {
             current: true,
             watermark: Watermark { epoch: end.transactions, ..Watermark::default() },
             resumed: resume_point.is_begun,
-            has_gaps: routes[&segment.name].has_gaps,
+            has_gaps: routes.tables[&segment.name].has_gaps,
+            is_only_sampled: routes.tables[&segment.name].order.is_some() || job.kind == JobKind::DryRun,
             ..Unit::default()
         };
         let mut units: Vec<Unit> = sorted.segments.iter().map(unit).collect();

@@ -63,11 +63,11 @@ impl GtidState {
         if own.number(1) != Some(1) || !logged_ids.chain(recorded_ids).any(|id| id == own_id) {
             return Ok(Some(state));
         }
-        if session.try_rows(DOING, format!("SET SESSION server_id = {OUR_SERVER_ID}")).await?.is_err() {
+        if !session.adopt(DOING, format!("server_id = {OUR_SERVER_ID}")).await? {
             findings.guard(Guard::ReusedGtids.everywhere(), reissues(own_id, session));
             return Ok(Some(state));
         }
-        let _ = session.target.server_id.set(OUR_SERVER_ID);
+
         if replay.job.kind == JobKind::Apply {
             let binlog = replay.binlog.clone();
             // What follows the stop point may be unreadable, and a job does not depend on it.

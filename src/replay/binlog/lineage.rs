@@ -45,6 +45,16 @@ impl Lineage {
         })
     }
 
+    /// Once the whole range has been followed: the last table with this name that the log touches by transaction `number`.
+    pub fn identity_by(&mut self, name: &TableName, number: u64) -> Identity {
+        let mut namesakes = (0..self.lives.len()).filter(|&identity| self.lives[identity].names.contains(name));
+        let first = namesakes.clone().next();
+        let identity = namesakes.rfind(|&identity| self.lives[identity].first_touched <= number).or(first);
+        let identity = identity.unwrap_or_else(|| self.identity(name, number));
+        self.lives[identity].first_touched = self.lives[identity].first_touched.min(number);
+        identity
+    }
+
     /// For a schema, that is all its tables.
     pub fn taint(&mut self, name: &TableName, number: u64) {
         let identities = if name.is_schema() {

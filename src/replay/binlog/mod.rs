@@ -8,6 +8,7 @@ mod checks;
 mod compare;
 mod driver;
 mod dry_run;
+mod effects;
 mod gather;
 mod gtid_state;
 mod lineage;
@@ -22,17 +23,18 @@ mod selection;
 mod sink;
 mod skips;
 mod slice;
+mod statement;
 mod steps;
 mod stop;
 #[cfg(test)]
 mod tests;
-mod unreplayed;
 mod write_mode;
 mod writer;
 
 use std::sync::Arc;
 
 pub use driver::replay;
+pub use origin::has_inherited_ledger;
 
 use super::job::Job;
 use crate::model::binlog::Binlog;

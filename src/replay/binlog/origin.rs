@@ -3,10 +3,12 @@
 //! The target's GTIDs never move the start. They can only contradict it, which stops the job.
 
 mod evidence;
+mod inherited;
 
 use std::collections::BTreeMap;
 
 pub use evidence::{Opening, check_leftovers, check_tables, note_statements};
+pub use inherited::has_inherited_ledger;
 
 use super::Replay;
 use crate::error::{Code, Error, Result};

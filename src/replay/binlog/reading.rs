@@ -106,6 +106,35 @@ impl Reading {
     }
 }
 
+/// Whether the table has just the shape's columns, in their order and of their types, as row events need it to.
+pub fn is_identical(shape: &Shape, table: &Table, collations: &HashMap<u32, String>) -> bool {
+    let Ok(places) = places(shape, table) else { return false };
+    let is_alike = |(logged, column): (&ShapedColumn, &Column)| {
+        let collation = logged.collation.and_then(|number| collations.get(&number));
+        let has_its_type = match (logged.family, logged.size, &column.kind) {
+            (Family::Integer, _, kind) => matches!(kind, Kind::Integer { .. }),
+            (Family::Year, _, kind) => *kind == Kind::Year,
+            (Family::Float, _, kind) => *kind == Kind::Float,
+            (Family::Json, _, kind) => *kind == Kind::Json,
+            // How many bytes state the length of a value tells TEXT from MEDIUMTEXT.
+            (_, Size::Blob(bytes), _) => {
+                is_blob(column) && (u64::BITS - column.octets.leading_zeros()).div_ceil(8) == u32::from(bytes)
+            }
+            (_, Size::Varying(_), _) => column.type_text.starts_with("var"),
+            (_, Size::Fixed(_), _) => !column.type_text.starts_with("var") && !is_blob(column),
+            (family, ..) => column.suits(family),
+        };
+        has_its_type
+            && (column.nullable || column.generated || !logged.nullable)
+            && difference(logged, column, collation).is_none()
+    };
+    places.into_iter().flatten().eq(0..table.columns.len()) && shape.columns.iter().zip(&table.columns).all(is_alike)
+}
+
+fn is_blob(column: &Column) -> bool {
+    column.type_text.split([' ', '(']).next().is_some_and(|name| name.ends_with("text") || name.ends_with("blob"))
+}
+
 /// Each logged column's place in the table. MariaDB's hidden columns for long unique keys have none.
 fn places(shape: &Shape, table: &Table) -> Result<Vec<Option<usize>>, String> {
     let hidden = table.unique_indexes().filter(|index| index.hashed && table.can_roll_back()).count();

@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::compare::{self, Compared, Replayed, Unfinished};
 use super::gather::Gatherer;
+use super::schema_snapshot::SchemaSnapshot;
 use super::slice::{Slice, Slices};
 use super::steps::Object;
 use crate::error::{Code, Error, Result};
@@ -18,7 +19,8 @@ use crate::replay::ddl_step::DdlStep;
 use crate::replay::evidence::Verdict;
 use crate::replay::job::{Findings, Job, stale};
 use crate::replay::verify::{self, why};
-use crate::target::{Session, Spelling, objects};
+use crate::replay::write::in_doubt;
+use crate::target::{Session, Spelling, Target, objects};
 
 pub async fn check_create_times(
     bookmark: &mut Bookmark,
@@ -40,6 +42,22 @@ pub async fn check_create_times(
         }
     }
     Ok(())
+}
+
+/// Refuses to go on in a slice whose changes to tables that cannot roll back may be further than its progress.
+pub fn check_rollback(bookmark: &Bookmark, snapshot: &SchemaSnapshot, target: &Target) -> Result<()> {
+    let Some(in_flight) = bookmark.in_flight.as_ref().filter(|in_flight| !in_flight.folding) else { return Ok(()) };
+    let mut tables = in_flight.in_order.iter().filter_map(|name| snapshot.catalog.table(name));
+    match in_flight.epoch {
+        _ if bookmark.is_in_doubt => Err(in_doubt("an earlier run was stopped")),
+        Some(epoch) if epoch != target.epoch.map_or(0, |epoch| epoch.0) => {
+            Err(in_doubt("the target restarted without syncing its commits"))
+        }
+        None if tables.any(|table| !table.can_roll_back() && !table.is_view) => {
+            Err(in_doubt("an earlier run was stopped"))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Reads back every row and definition that the ledger calls done. `stored` is the ledger as the job has read it.

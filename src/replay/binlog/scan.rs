@@ -2,28 +2,29 @@
 //!
 //! So a gap, damage, or a statement that cannot be replayed is found before the first write.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::Arc;
+mod contents;
 
+use std::collections::{BTreeMap, BTreeSet};
+
+use contents::{StatementTally, TransactionContents};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Replay;
+use super::effects::Effects;
 use super::lineage::Lineage;
-use super::origin::Opening;
 use super::skips::{Skipped, Skips};
-use super::slice::{Reach, Slice, Statements, Usage};
-use super::steps::{BinlogStep, Object};
+use super::slice::{Slice, Statements, Usage};
+use super::statement::Temporaries;
+use super::steps::BinlogStep;
 use super::stop::{Stop, describe, with_transaction_remedies};
-use super::unreplayed::Unreplayed;
 use crate::error::{Code, Error, Result};
 use crate::knob;
 use crate::ledger::bookmark::{Bookmark, Count};
-use crate::model::binlog::{Cursor, Point, Query, Rows, Shape, Transaction, TransactionSink, Verb};
+use crate::model::binlog::{Cursor, Point, Transaction};
 use crate::model::{Gtid, Position, TableName};
 use crate::quota::Reservation;
 use crate::replay::job::stale;
-use crate::sql::{self, Logged};
-use crate::target::{Spelling, context};
+use crate::target::Spelling;
 
 /// About what a slice and its parts take in memory, with their lines in the report.
 const BYTES_PER_SLICE: u64 = 600;
@@ -32,6 +33,7 @@ const BYTES_PER_STEP: u64 = 1500;
 const COPIES_OF_A_DDL: u64 = 4;
 /// In a slice of full size.
 const WAYPOINTS: u64 = 256;
+const LONGEST_OVERRUN: u64 = 256 << 20;
 const REPORT_EVERY: u64 = 1 << 20;
 
 /// A slice is sorted as a whole, so this bounds the scratch space.
@@ -47,7 +49,7 @@ pub struct LogScan {
     pub has_anonymous: bool,
     /// What has been left out by the stop point.
     pub skipped: Vec<Position>,
-    pub unreplayed: Unreplayed,
+
     /// The filter leaves out some change, or may have before the origin.
     pub is_filtered: bool,
     pub bytes_kept: u64,
@@ -63,74 +65,6 @@ impl Count {
         };
         let hash = xxh3_64_with_seed(name, number ^ (transaction.time.as_second() as u64).rotate_left(32));
         (self.transactions, self.digest) = (self.transactions + 1, self.digest.wrapping_add(hash));
-    }
-}
-
-/// The statements of one transaction that have one reach.
-#[derive(Default)]
-struct StatementTally {
-    count: u64,
-    inexact: Option<String>,
-    zones: BTreeSet<String>,
-    opening: Opening,
-}
-
-/// What one transaction does.
-#[derive(Default)]
-struct TransactionContents {
-    /// By the address of the shape that each holds.
-    rows: HashMap<usize, Usage>,
-    statements: BTreeMap<Reach, StatementTally>,
-    steps: Vec<(Query, Object)>,
-    /// The leading words of statements about the server as a whole.
-    globals: Vec<String>,
-    accounts: bool,
-}
-
-impl TransactionSink for TransactionContents {
-    fn rows(&mut self, rows: &mut dyn Rows) -> Result<()> {
-        let shape: &Arc<Shape> = rows.shape();
-        let usage = self.rows.entry(Arc::as_ptr(shape) as usize).or_default();
-        usage.add_shape(shape);
-        // Rows that cannot be counted cannot be decoded either, which matters only if their table is selected.
-        usage.changes += rows.count().unwrap_or(1);
-        usage.is_partial |= rows.is_partial();
-        usage.opening.join(Opening::of_rows(rows.verb()));
-        usage.hides_deletes |= rows.hides_cascades() && rows.verb() == Verb::Delete;
-        usage.hides_updates |= rows.hides_cascades() && rows.verb() == Verb::Update;
-        Ok(())
-    }
-
-    fn query(&mut self, query: &Query) -> Result<()> {
-        let object = match sql::classify(query) {
-            Logged::Dml { writes, reads, inexact, writes_any } => {
-                let writes_any = writes_any || writes.is_empty();
-                let tally = self.statements.entry(Reach { writes, reads, writes_any }).or_default();
-                tally.count += 1;
-                tally.inexact = tally.inexact.take().or_else(|| query.obstacle.clone()).or(inexact);
-                tally.zones.extend(context::logged_zone(&query.context).cloned());
-                tally.opening.join(Opening::of_statement(query));
-                return Ok(());
-            }
-            Logged::Harmless if query.obstacle.is_none() => return Ok(()),
-            Logged::Harmless => Object::Unknown(String::new()),
-            Logged::Global { what, account: true } if self.accounts => Object::Account(what),
-            Logged::Global { what, .. } => {
-                self.globals.push(what);
-                return Ok(());
-            }
-            Logged::Ddl(statement) => Object::Tables(statement),
-            Logged::Trigger { name, table } => Object::Trigger { name, table },
-            Logged::Program { schema, scheduled } => Object::Program { schema, scheduled },
-            Logged::Unknown(why) => Object::Unknown(why),
-        };
-        let is_late = !self.rows.is_empty() || !self.statements.is_empty();
-        let obstacle = query.obstacle.clone().or(is_late.then(|| "it follows rows in its transaction".to_owned()));
-        let by_chance = matches!(&object, Object::Tables(statement) if sql::fills_by_chance(statement));
-        let obstacle =
-            obstacle.or(by_chance.then(|| "it fills a new column with values that the log lacks".to_owned()));
-        self.steps.push((Query { obstacle, ..query.clone() }, object));
-        Ok(())
     }
 }
 
@@ -219,7 +153,6 @@ pub fn scan(replay: &Replay, bookmark: &Bookmark, skips: &Skips, touched: u64, s
 impl LogScan {
     pub fn new(lineage: Lineage) -> Self {
         Self {
-            unreplayed: Unreplayed::default(),
             is_filtered: false,
             slices: Vec::new(),
             stop: Point::default(),
@@ -241,7 +174,12 @@ impl<'a> LogScanner<'a> {
             spelling,
             scan,
             slice: Slice { from: bookmark.origin.clone(), is_pinned: true, ..Slice::default() },
-            contents: TransactionContents { accounts: replay.job.options.accounts, ..TransactionContents::default() },
+            contents: TransactionContents {
+                accounts: replay.job.options.accounts,
+                resumed_after: bookmark.written(),
+                spelling,
+                ..TransactionContents::default()
+            },
             most_bytes: slice_bytes(),
             was_skipped: false,
             globals: BTreeMap::new(),
@@ -249,6 +187,8 @@ impl<'a> LogScanner<'a> {
     }
 
     fn take(&mut self, transaction: &Transaction, is_skipped: bool, cursor: &mut dyn Cursor) -> Result<()> {
+        let temporaries = self.contents.temporaries.clone();
+        self.contents.event = (self.slice.end.transactions + 1, 0);
         match cursor.visit(&mut self.contents) {
             // Nobody knows what an unreadable transaction touched, and the operator has chosen to do without it.
             Err(error) if error.code == Code::LogUnsupported && is_skipped => {}
@@ -258,15 +198,18 @@ impl<'a> LogScanner<'a> {
             visited => visited?,
         }
 
+        if is_skipped {
+            self.contents.temporaries = temporaries.clone();
+        }
         let (before, Bookmark { done, in_flight, .. }) = (self.slice.end.transactions, self.bookmark);
         let in_flight_numbers =
             done.transactions..in_flight.as_ref().map_or(done.transactions, |in_flight| in_flight.end.transactions);
         let is_pinned = before == in_flight_numbers.start
             || before == in_flight_numbers.end
             || is_skipped && !self.was_skipped
-            || self.slice.bytes >= self.most_bytes && !in_flight_numbers.contains(&before);
+            || self.is_full(&temporaries) && !in_flight_numbers.contains(&before);
         if is_pinned || !is_skipped && !self.contents.steps.is_empty() {
-            self.cut(cursor.point(), is_pinned)?;
+            self.cut(cursor.point(), is_pinned, temporaries)?;
         }
         if self.slice.bytes / (self.most_bytes / WAYPOINTS).max(1) > self.slice.waypoints.len() as u64 {
             self.slice.waypoints.push((cursor.point(), self.slice.end));
@@ -288,11 +231,17 @@ impl<'a> LogScanner<'a> {
         Ok(())
     }
 
-    fn cut(&mut self, from: Point, is_pinned: bool) -> Result<()> {
+    /// A run cannot resume where a temporary table is in use, so a slice goes on for a while rather than end there.
+    fn is_full(&self, temporaries: &Temporaries) -> bool {
+        self.slice.bytes >= self.most_bytes + if temporaries.is_empty() { 0 } else { LONGEST_OVERRUN }
+    }
+
+    fn cut(&mut self, from: Point, is_pinned: bool, temporaries: Temporaries) -> Result<()> {
         if self.slice.is_empty() {
             return Ok(());
         }
-        let next = Slice { from, start: self.slice.end, end: self.slice.end, is_pinned, ..Slice::default() };
+        let next =
+            Slice { from, start: self.slice.end, end: self.slice.end, is_pinned, temporaries, ..Slice::default() };
         let slice = std::mem::replace(&mut self.slice, next);
         let ddls: u64 =
             slice.steps.iter().map(|step| BYTES_PER_STEP + step.query.sql.len() as u64 * COPIES_OF_A_DDL).sum();
@@ -311,7 +260,7 @@ impl<'a> LogScanner<'a> {
             (self.slice.end.transactions, &mut self.contents);
         let of_rows = rows.drain().map(|(_, usage)| usage.shapes[0].name.clone());
         let of_statements = std::mem::take(statements).into_keys().flat_map(|reach| reach.writes);
-        let of_ddls = steps.drain(..).flat_map(|(_, object)| object.names());
+        let of_ddls = steps.drain(..).flat_map(|(_, object, _)| object.names());
         let names: BTreeSet<TableName> = of_rows.chain(of_statements).chain(of_ddls).collect();
         globals.clear();
         names.iter().for_each(|name| self.scan.lineage.taint(name, number));
@@ -321,9 +270,11 @@ impl<'a> LogScanner<'a> {
 
     fn file(&mut self, transaction: &Transaction) {
         let (number, spelling, lineage) = (self.slice.end.transactions, self.spelling, &mut self.scan.lineage);
-        for (query, object) in self.contents.steps.drain(..) {
+        for (query, object, source) in self.contents.steps.drain(..) {
             let part = self.slice.steps.len() as u64;
-            self.slice.steps.push(BinlogStep::new(transaction, (number, part), query, object, lineage, spelling));
+            let mut step = BinlogStep::new(transaction, (number, part), query, object, lineage, spelling);
+            step.source = source.map(|source| (source, Effects::default()));
+            self.slice.steps.push(step);
         }
         self.contents.globals.drain(..).for_each(|what| *self.globals.entry(what).or_default() += 1);
         let uses = &mut self.slice.uses;
@@ -340,7 +291,8 @@ impl<'a> LogScanner<'a> {
             for name in &reach.writes {
                 edit(name, &|usage| {
                     usage.changes += tally.count;
-                    (usage.hides_deletes, usage.hides_updates) = (true, true);
+                    usage.hides_deletes |= reach.verbs.deletes;
+                    usage.hides_updates |= reach.verbs.updates;
                     usage.opening.join(tally.opening);
                 });
             }
@@ -349,11 +301,17 @@ impl<'a> LogScanner<'a> {
         for (_, more) in self.contents.rows.drain() {
             edit(&more.shapes[0].name, &|usage| usage.add(&more));
         }
-        for (Reach { writes, reads, writes_any }, StatementTally { count, inexact, zones, .. }) in statements {
-            let [writes, reads] = [writes, reads].map(|names| names.iter().map(|name| spelling.of(name)).collect());
-            let inexact = inexact.map(|why| (number, transaction.clone(), why));
-            let more = Statements { first: (number, transaction.clone()), count, inexact, zones };
-            self.slice.add_statements(Reach { writes, reads, writes_any }, more);
+        for (reach, StatementTally { count, inexact, stranded, is_thread_specific, zones, .. }) in statements {
+            let more = Statements {
+                first: transaction.clone(),
+                count,
+                inexact: Vec::from_iter(inexact.map(|why| (transaction.clone(), why))),
+                stranded: stranded.map(|name| (transaction.clone(), name)),
+                is_thread_specific,
+                zones,
+                effects: Effects::default(),
+            };
+            self.slice.add_statements(reach, more);
         }
     }
 

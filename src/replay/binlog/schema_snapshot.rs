@@ -7,23 +7,24 @@ mod source;
 mod triggers;
 mod unseen;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
-use keys::ForeignKeys;
+pub use keys::ForeignKeys;
 use source::SourceSettings;
 pub use source::ZoneFault;
-pub use triggers::TablesWithTriggers;
-use triggers::Triggers;
+pub use triggers::{TablesWithTriggers, Triggers};
 use unseen::UnseenChildren;
 
 use super::steps::{BinlogStep, Object};
 use crate::error::Result;
+use crate::model::binlog::Binlog;
 use crate::model::{Flavor, TableName};
 use crate::replay::ddl_step::Treatment;
 use crate::replay::preflight::triggers::renames;
 use crate::sql::Action;
 use crate::target::Session;
+use crate::target::applier::Applier;
 use crate::target::catalog::Catalog;
 use crate::target::context::Settings;
 use crate::target::objects::{self, AllKeys};
@@ -39,17 +40,30 @@ pub struct SchemaSnapshot {
     pub unseen_children: UnseenChildren,
     /// Whether or not they are suspended.
     pub triggers: Triggers,
+    /// Tables that may have triggers which the user cannot see. They are looked for only if there is an applier.
+    unseen_triggers: HashSet<TableName>,
+    pub applier: Option<Arc<Applier>>,
+    /// Without one, how to get it.
+    pub applier_advice: String,
     pub settings: Arc<Settings>,
     pub source: SourceSettings,
 }
 
 impl SchemaSnapshot {
+    /// `keys` are the target's, if they have been read already.
     pub async fn read(
         names: BTreeSet<TableName>,
         triggers: HashMap<TableName, TableName>,
-        source: Flavor,
+        keys: Option<AllKeys>,
+        binlog: &dyn Binlog,
         session: &mut Session,
     ) -> Result<Self> {
+        let source = binlog.flavor();
+        if source == Flavor::MariaDb && session.target.flavor == source {
+            // A row that the source stored is stored, whether or not its session had this on.
+            session.adopt("setting up a session", "check_constraint_checks = 0".to_owned()).await?;
+        }
+        let applier = Applier::probe(&binlog.format_description(), source, session).await?;
         let mut snapshot = Self {
             catalog: Catalog::load_with_all_schemas(session, &names).await?.verbatim(),
             names,
@@ -57,11 +71,27 @@ impl SchemaSnapshot {
             absent_parents: BTreeSet::new(),
             unseen_children: UnseenChildren::default(),
             triggers: Triggers::new(triggers),
+            unseen_triggers: HashSet::new(),
+            applier_advice: applier.as_ref().err().cloned().unwrap_or_default(),
+            applier: applier.ok().map(Arc::new),
             settings: Arc::new(Settings::read(session, source).await?),
             source: SourceSettings::default(),
         };
-        snapshot.read_all_keys(session).await?;
+        match keys {
+            Some(keys) => snapshot.take_keys(keys, session).await?,
+            None => snapshot.read_all_keys(session).await?,
+        }
+        if snapshot.applier.is_some() {
+            let tables = snapshot.names.iter().filter_map(|name| snapshot.catalog.table(name));
+            let tables: Vec<&TableName> = tables.filter(|table| !table.is_view).map(|table| &table.name).collect();
+            let found = objects::unseen::with_triggers(session, &tables, usize::MAX).await?;
+            snapshot.unseen_triggers = found.into_iter().map(|name| session.target.spelling.of(name)).collect();
+        }
         Ok(snapshot)
+    }
+
+    pub fn may_have_triggers(&self, name: &TableName) -> bool {
+        self.triggers.tables().contains(name) || self.unseen_triggers.contains(name)
     }
 
     pub fn tables_with_triggers(&self) -> TablesWithTriggers<'_> {
@@ -71,7 +101,10 @@ impl SchemaSnapshot {
     /// Whether triggers have to be in place for the step, and read again after it.
     pub fn concerns_triggers(&self, step: &BinlogStep) -> bool {
         let has_triggers = |name: &TableName| match step.action() {
-            Some(Action::DropSchema(_)) => self.triggers.tables_in(&name.schema).next().is_some(),
+            // A trigger that is put back takes its schema's present collation.
+            Some(Action::DropSchema(_) | Action::AlterSchema(_)) => {
+                self.triggers.tables_in(&name.schema).next().is_some()
+            }
             _ => self.triggers.tables().contains(name),
         };
         step.treatment == Treatment::Replace
@@ -102,6 +135,11 @@ impl SchemaSnapshot {
                 names.extend(self.triggers.tables_in(schema).chain(self.keys.tables_in(schema)).cloned());
             }
         }
+        for (from, to) in step.action().into_iter().flat_map(renames) {
+            if self.unseen_triggers.remove(&spelling.of(from)) {
+                self.unseen_triggers.insert(spelling.of(to));
+            }
+        }
         let newer = Catalog::load(session, &names).await?;
         if self.concerns_triggers(step) {
             for name in &names {
@@ -119,7 +157,10 @@ impl SchemaSnapshot {
     }
 
     async fn read_all_keys(&mut self, session: &mut Session) -> Result<()> {
-        let AllKeys { keys, is_complete } = objects::all_keys(session).await?;
+        self.take_keys(objects::all_keys(session).await?, session).await
+    }
+
+    async fn take_keys(&mut self, AllKeys { keys, is_complete }: AllKeys, session: &mut Session) -> Result<()> {
         self.keys = ForeignKeys::default();
         for key in keys {
             self.keys.add(key);

@@ -1,19 +1,21 @@
 //! Applies the filter and the job's options to a scanned range, and joins the slices that nothing separates then.
 
+mod dependencies;
 mod schemas;
 
 use std::cell::Cell;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
+pub use dependencies::Surroundings;
+use dependencies::{BroughtIn, Need};
 pub use schemas::Narrowing;
 
 use super::Replay;
 use super::lineage::{Life, Lineage};
 use super::scan::{LogScan, slice_bytes};
-use super::slice::Slice;
+use super::slice::{Slice, Statements};
 use super::steps::{BinlogStep, Object};
 use super::stop::with_transaction_remedies;
-use super::unreplayed::Unreplayed;
 use crate::error::{Code, Error};
 use crate::filter::IgnoredEvents;
 use crate::ledger::bookmark::Bookmark;
@@ -21,6 +23,7 @@ use crate::ledger::once::{Mark, MarkKey};
 use crate::model::TableName;
 use crate::model::overrides::Guard;
 use crate::replay::ddl_step::{DdlStep, Treatment};
+use crate::replay::evidence::wording;
 use crate::replay::job::{Findings, stale};
 use crate::sql::{self, Action};
 use crate::target::Spelling;
@@ -37,13 +40,17 @@ struct Selector<'a> {
     kept: HashSet<TableName>,
     left_out: BTreeSet<TableName>,
     ddls_left_out: u64,
-    unreplayed: Unreplayed,
+    brought_in: BroughtIn,
+    /// Whether the statements on tablespaces and spatial reference systems are replayed.
+    keeps_shared: bool,
+    has_left_out_statements: bool,
 }
 
 pub struct OnTarget<'a> {
     /// With their tables.
     pub triggers: &'a HashMap<TableName, TableName>,
     pub marks: &'a HashMap<MarkKey, Mark>,
+    pub surroundings: &'a Surroundings,
     pub spelling: Spelling,
 }
 
@@ -53,18 +60,26 @@ pub fn select(
     replay: &Replay,
     scan: &mut LogScan,
     bookmark: &mut Bookmark,
-    OnTarget { triggers, marks, spelling }: OnTarget<'_>,
+    OnTarget { triggers, marks, surroundings, spelling }: OnTarget<'_>,
     findings: &mut Findings<'_>,
 ) -> Vec<(TableName, u64)> {
     let (filter, lineage) = (&replay.job.filter, &scan.lineage);
     let inherits = |life: &Life, names: &BTreeSet<TableName>| {
         bookmark.rebased && !life.is_created && names.contains(&life.names[0])
     };
-    let selected = lineage.shared(|life| {
-        (life.names.iter().any(|name| filter.selects(name)) || inherits(life, &bookmark.followed)).then_some(())
-    });
+    let is_chosen =
+        |life: &Life| life.names.iter().any(|name| filter.selects(name)) || inherits(life, &bookmark.followed);
+    let chosen = lineage.lives.iter().filter(|life| is_chosen(life)).flat_map(|life| life.names.clone()).collect();
+    let brought_in = dependencies::bring_in(&replay.job, scan, &chosen, &bookmark.brought_in, surroundings, spelling);
+    let selected = lineage.shared(|life| (is_chosen(life) || reason_for(life, &brought_in).is_some()).then_some(()));
     let tainted = lineage.shared(|life| if inherits(life, &bookmark.tainted) { Some(0) } else { life.tainted_from });
-    note_followed(lineage, &selected, bookmark, findings);
+    note_followed(lineage, &selected, &brought_in, bookmark, findings);
+    let names_shared = |step: &BinlogStep| {
+        step.identities.iter().any(|&identity| selected[identity].is_some())
+            && wording::NAMES_SHARED.is_in(&step.query.sql)
+    };
+    let keeps_shared =
+        !replay.job.options.is_filtered() || scan.slices.iter().flat_map(|slice| &slice.steps).any(names_shared);
     let tainted_lives = lineage.lives.iter().zip(&tainted).filter_map(|(life, from)| Some((life, (*from)?)));
     let tainted_names: Vec<(TableName, u64)> =
         tainted_lives.flat_map(|(life, from)| life.names.iter().map(move |name| (name.clone(), from))).collect();
@@ -82,19 +97,14 @@ pub fn select(
         kept: HashSet::new(),
         left_out: BTreeSet::new(),
         ddls_left_out: 0,
-        unreplayed: Unreplayed::default(),
+        brought_in,
+        keeps_shared,
+        has_left_out_statements: false,
     };
     let done = bookmark.done.transactions;
     let in_flight_numbers = done..bookmark.in_flight.as_ref().map_or(done, |in_flight| in_flight.end.transactions);
     let mut joined: Vec<Slice> = Vec::new();
     for mut slice in std::mem::take(&mut scan.slices) {
-        for step in &slice.steps {
-            if let (Object::Trigger { table: Some(name), .. }, _) | (_, Some(Action::CreateView { name, .. })) =
-                (&step.object, step.action())
-            {
-                selector.unreplayed.definitions.push((spelling.of(name), step.query.clone()));
-            }
-        }
         slice.steps.retain_mut(|step| selector.keeps(step));
         for step in &mut slice.steps {
             let earlier = match marks.get(&step.key) {
@@ -124,7 +134,7 @@ pub fn select(
         }
     }
     scan.slices = joined;
-    scan.unreplayed = std::mem::take(&mut selector.unreplayed);
+
     let ignores_events = |name: &TableName| filter.ignored_events(name) != IgnoredEvents::default();
     scan.is_filtered = replay.job.options.is_filtered()
         && (bookmark.rebased
@@ -182,9 +192,22 @@ fn guard_tainted(
     }
 }
 
+fn reason_for(life: &Life, brought_in: &BroughtIn) -> Option<&'static str> {
+    life.names.iter().find_map(|name| brought_in.get(&Need::Table(name.clone()))).copied()
+}
+
 /// A table that is selected only by a later name has to have been kept up all along.
-fn note_followed(lineage: &Lineage, selected: &[Option<()>], bookmark: &mut Bookmark, findings: &mut Findings<'_>) {
+fn note_followed(
+    lineage: &Lineage,
+    selected: &[Option<()>],
+    brought_in: &BroughtIn,
+    bookmark: &mut Bookmark,
+    findings: &mut Findings<'_>,
+) {
     let (filter, earlier) = (&findings.job.filter, bookmark.followed.clone());
+    let tables =
+        brought_in.keys().filter_map(|need| if let Need::Table(name) = need { Some(name.clone()) } else { None });
+    bookmark.brought_in = tables.collect();
     for (life, selected) in lineage.lives.iter().zip(selected) {
         let (name, first) = (&life.names[0], if life.is_created { life.first_touched } else { 0 });
         if selected.is_none() {
@@ -200,9 +223,10 @@ fn note_followed(lineage: &Lineage, selected: &[Option<()>], bookmark: &mut Book
             let error = Error::new(Code::LedgerMismatch, cause, next);
             findings.guard(Guard::ChainBreak.of(name), error);
         }
-        if !life.is_created && !life.names.iter().any(|name| filter.selects(name)) {
-            let line = format!("{name} is recovered too, because it shares rows with a table that the filter selects");
-            findings.job.progress.warn(line);
+        let reason = reason_for(life, brought_in)
+            .or((!life.is_created).then_some("it shares rows with a table that the filter selects"));
+        if let Some(reason) = reason.filter(|_| !life.names.iter().any(|name| filter.selects(name))) {
+            findings.job.progress.warn(format!("{name} is recovered too, because {reason}"));
         }
         bookmark.followed.extend(life.names.iter().filter(|name| !filter.selects(name)).cloned());
     }
@@ -224,7 +248,14 @@ impl Selector<'_> {
             Object::Trigger { name, .. } => {
                 self.triggers.remove(&self.spelling.of(name)).unwrap_or_else(|| filter.selects_by_default(&name.schema))
             }
-            Object::Program { schema, .. } => filter.selects_by_default(schema),
+            Object::Program { schema, .. } => {
+                let is_needed = || {
+                    sql::program(&step.query)
+                        .is_some_and(|program| self.brought_in.contains_key(&Need::Routine(program.name)))
+                };
+                filter.selects_by_default(schema) || is_needed()
+            }
+            Object::Shared => self.keeps_shared,
             Object::Account(_) | Object::Unknown(_) => true,
         };
         if !is_kept {
@@ -288,15 +319,29 @@ impl Selector<'_> {
     }
 
     fn select_statements(&mut self, Slice { uses, statements, .. }: &mut Slice) {
-        statements.retain(|reach, _| {
-            let is_kept = reach.writes_any || reach.writes.iter().any(|name| uses[name].is_selected);
-            if !is_kept && self.replay.job.options.is_filtered() {
-                self.unreplayed.written.extend(reach.writes.iter().cloned());
-            }
+        statements.retain(|reach, Statements { effects, .. }| {
+            let is_needed = |name: &TableName| self.brought_in.contains_key(&Need::Temporary(name.clone()));
+            let is_kept = match &reach.writes[..] {
+                [] if reach.temporary_writes.is_empty() && effects.hidden.is_some() => true,
+                [] => {
+                    effects.writes.iter().any(|name| uses[name].is_selected)
+                        || reach.temporary_writes.iter().chain(&effects.temporaries).any(is_needed)
+                }
+                writes => writes.iter().any(|name| uses[name].is_selected),
+            };
+            self.has_left_out_statements |= !is_kept && !reach.writes.is_empty();
             is_kept
         });
-        for name in statements.keys().flat_map(|reach| reach.names()) {
-            uses.entry(name.clone()).and_modify(|usage| usage.is_in_statement = true);
+        for (reach, Statements { effects, .. }) in statements.iter() {
+            let anything = effects.hidden.iter().flat_map(|_| uses.keys().cloned());
+            let written: BTreeSet<TableName> =
+                reach.writes.iter().chain(&effects.writes).cloned().chain(anything).collect();
+            for name in written.iter().chain(&reach.reads).chain(&effects.reads) {
+                uses.entry(name.clone()).and_modify(|usage| {
+                    usage.is_in_statement = true;
+                    usage.is_written_by_statement |= written.contains(name);
+                });
+            }
         }
     }
 
@@ -316,6 +361,11 @@ impl Selector<'_> {
                  GTID state is not set for a promotion"
                     .to_owned(),
             );
+        }
+        if options.is_filtered() && self.has_left_out_statements {
+            let line = "whether statements on tables that are left out wrote a selected one, through a trigger or view that the \
+                        target does not show";
+            progress.not_checked(line.to_owned());
         }
         if self.ddls_left_out > 0 {
             progress.skipped(format!("{} DDLs on what the filter does not select", self.ddls_left_out));

@@ -1,31 +1,31 @@
-//! Takes the changes that one thread reads, and sends each to the sorter or renders it as statements.
+//! Takes the changes that one thread reads, and sends each to the sorter or to the list of those in order.
+
+mod ordered;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex};
+
+use crate::error::{Code, Error, Result};
+use crate::filter::IgnoredEvents;
+use crate::ledger::bookmark::{Count, EventNumber};
+use crate::model::binlog::{Cursor, Hint, Point, Query, Rows, Shape, TransactionSink, Verb};
+use crate::model::{Change, ChangeSink, Layout, TableName};
+use crate::replay::rows::in_order::InOrder;
+use crate::replay::rows::split::{Registry, Share, Splitter, TableSource};
+use crate::sync::lock;
+use crate::target::applier::Applier;
+use crate::target::binding::Bound;
+use crate::target::context::Settings;
+use crate::target::{Spelling, Target};
+use ordered::{OrderedFeed, OrderedSink};
 
 use super::Replay;
 use super::gather::Routes;
 use super::reading::Reading;
 use super::skips::Skips;
 use super::slice::Usage;
-use super::write_mode::OrderedMode;
-use crate::error::{Code, Error, Result};
-use crate::filter::IgnoredEvents;
-use crate::ledger::bookmark::{Count, EventNumber};
-use crate::model::binlog::{Cursor, Hint, Point, Query, Rows, Shape, Transaction, TransactionSink, Verb};
-use crate::model::{Change, ChangeSink, Layout, TableName, quote};
-use crate::replay::rows::in_order::{Dependent, InOrder, Note};
-use crate::replay::rows::split::{Registry, Share, Splitter, TableSource};
-use crate::replay::verify::keyed::shown_key;
-use crate::sql::{self, Logged};
-use crate::sync::lock;
-use crate::target::binding::{Binding, Bound};
-use crate::target::context::Settings;
-use crate::target::render::statement_bytes;
-use crate::target::row_changes::{Fit, RowChanges};
-use crate::target::zone::Zone;
-use crate::target::{Spelling, Target};
+use super::statement::{Classified, Temporaries};
 
 const SHAPES_REMEMBERED: usize = 1 << 16;
 const REPORT_EVERY: u64 = 1 << 20;
@@ -35,6 +35,9 @@ pub struct SinkContext {
     pub skips: Skips,
     pub target: Arc<Target>,
     pub settings: Arc<Settings>,
+    pub applier: Option<Arc<Applier>>,
+    /// Those that exist at the start.
+    pub temporaries: Temporaries,
     pub routes: Arc<Routes>,
     pub registry: Arc<Registry>,
     /// The tables that are written in order, by their place in that list.
@@ -90,10 +93,8 @@ pub fn read(
         shared,
         feeds: HashMap::new(),
         splitter: shared.registry.splitter(&job.resources, &job.store)?,
-        in_order: InOrder::new(&job.store),
-        zone: Zone::fixed(0),
+        ordered: OrderedSink::new(shared),
         event: (0, 0),
-        transaction: None,
         decoded: Decoded::default(),
     };
     let (mut cursor, mut unreported) = (cursor.map_or_else(|| binlog.open(&from), Ok)?, 0);
@@ -102,7 +103,7 @@ pub fn read(
         count.add(&transaction);
         if !shared.skips.leaves_out(count.transactions, &transaction) {
             sink.event = (count.transactions, 0);
-            sink.transaction = Some(transaction.clone());
+            sink.ordered.transaction = Some(transaction.clone());
             cursor.visit(&mut sink)?;
         }
         unreported += transaction.size;
@@ -114,11 +115,11 @@ pub fn read(
         let cause = format!("the log after {from} has changed since this job began");
         return Err(Error::new(Code::LogChanged, cause, "Run the job again."));
     }
-    sink.in_order.flush()?;
+    sink.ordered.in_order.flush()?;
     for (name, changes) in &sink.decoded.0 {
         lock(&shared.decoded).add(name, *changes);
     }
-    Ok((sink.splitter.finish()?, sink.in_order, cursor))
+    Ok((sink.splitter.finish()?, sink.ordered.in_order, cursor))
 }
 
 /// Where the rows of one shape go.
@@ -127,12 +128,9 @@ struct Feed {
     hints: Vec<Hint>,
     numbers: RangeInclusive<u64>,
     ignored: IgnoredEvents,
-    mode: WriteMode,
-}
-
-enum WriteMode {
-    Folded(Option<TableSource>),
-    InOrder { binding: Binding, order: OrderedMode, place: usize },
+    /// A table that is sampled has both.
+    folded: Option<TableSource>,
+    in_order: Option<OrderedFeed>,
 }
 
 struct Sink<'a> {
@@ -140,51 +138,39 @@ struct Sink<'a> {
     /// By the shape's address, which holding it keeps its own.
     feeds: HashMap<usize, (Arc<Shape>, Option<Feed>)>,
     splitter: Splitter,
-    in_order: InOrder,
-    zone: Zone,
+    ordered: OrderedSink<'a>,
     event: EventNumber,
-    transaction: Option<Transaction>,
     decoded: Decoded,
 }
 
 impl Sink<'_> {
     fn feed(&mut self, shape: &Arc<Shape>, spelling: Spelling) -> Option<Feed> {
         let name = spelling.of(&shape.name);
-        let route = self.shared.routes.get(&name)?;
-        // Any other shape lies outside the route's transactions.
-        let Reading { hints, layout, .. } = route.readings.iter().find(|reading| reading.shape == *shape)?;
-        let ignored = self.shared.replay.job.filter.ignored_events(&name);
-        let mode = match route.order {
-            None => WriteMode::Folded(self.splitter.table(name.clone(), 0, Layout::clone(layout))),
-            Some(order) => {
-                let binding = Bound::new(&route.table, &[0], std::slice::from_ref(layout)).bindings.pop()?;
-                WriteMode::InOrder { binding, order, place: self.shared.places[&name] }
-            }
-        };
-        Some(Feed { name, hints: hints.clone(), numbers: route.numbers.clone(), ignored, mode })
-    }
-}
-
-/// The first statement counts for the note's changes. With `probed`, the last one is the probe.
-fn push_rendered(
-    in_order: &mut InOrder,
-    mut note: Note,
-    rendered: RowChanges<'_>,
-    probed: Option<&Dependent>,
-) -> Result<()> {
-    let mut statements = rendered.finish().into_iter().peekable();
-    while let Some(statement) = statements.next() {
-        note.expect = Some(statement.expect);
-        match probed.filter(|_| statements.peek().is_none()) {
-            Some(dependent) => in_order.push(Note { is_probe: true, ..note }, &dependent.before(&statement.sql))?,
-            None => in_order.push(note, &statement.sql)?,
+        let route = self.shared.routes.tables.get(&name)?;
+        // Any other shape lies outside the route's transactions. A versioned table's rows are never decoded.
+        let reading = route.readings.iter().find(|reading| reading.shape == *shape);
+        if reading.is_none() && !route.table.is_versioned {
+            return None;
         }
-        note.changes = 0;
-        for sql in statement.sequels() {
-            in_order.push(note, &sql)?;
-        }
+        let is_folded = route.order.is_none_or(|order| order.is_sampled);
+        let folded = reading
+            .filter(|_| is_folded)
+            .and_then(|reading| self.splitter.table(name.clone(), 0, Layout::clone(&reading.layout)));
+        let bind =
+            |reading: &Reading| Bound::new(&route.table, &[0], std::slice::from_ref(&reading.layout)).bindings.pop();
+        Some(Feed {
+            hints: reading.map(|reading| reading.hints.clone()).unwrap_or_default(),
+            numbers: route.numbers.clone(),
+            ignored: self.shared.replay.job.filter.ignored_events(&name),
+            folded,
+            in_order: route.order.map(|mode| OrderedFeed {
+                binding: reading.and_then(bind),
+                mode,
+                place: self.shared.places[&name],
+            }),
+            name,
+        })
     }
-    Ok(())
 }
 
 impl TransactionSink for Sink<'_> {
@@ -206,75 +192,34 @@ impl TransactionSink for Sink<'_> {
             Verb::Update => feed.ignored.update,
             Verb::Delete => feed.ignored.delete,
         };
-        if is_ignored || matches!(feed.mode, WriteMode::InOrder { .. }) && event <= self.shared.committed {
-            self.decoded.add(&feed.name, rows.count()?);
+        if let Some(in_order) = feed.in_order.as_ref().filter(|_| !is_ignored && event > self.shared.committed) {
+            self.ordered.add_rows(rows, event, in_order, &feed.hints)?;
+        }
+        if is_ignored || feed.folded.is_none() {
+            // The sorter counts the others.
+            self.decoded.add(&feed.name, if is_ignored || feed.in_order.is_some() { rows.count()? } else { 0 });
             return Ok(());
         }
         let mut changes = 0;
-        match &feed.mode {
-            WriteMode::Folded(source) => rows.decode(&feed.hints, &mut |old, new| {
-                changes += 1;
-                self.splitter.change(source, Change { commit: event.0, start: event.1 << 32 | changes, old, new }, 0)
-            }),
-            WriteMode::InOrder { binding, order, place } => {
-                let limit = statement_bytes(self.shared.target.max_packet);
-                let renderer = |fit: Fit| RowChanges::new(binding, &self.zone, fit, limit);
-                let note = Note { event, table: *place, expect: None, changes: 0, is_probe: false };
-                let cascades = order.cascades && rows.hides_cascades() && rows.verb() != Verb::Insert;
-                if cascades {
-                    self.in_order.push(note, b"SET foreign_key_checks = 1")?;
-                }
-                let mut rendered = renderer(order.fit);
-                rows.decode(&feed.hints, &mut |old, new| {
-                    changes += 1;
-                    if !order.lists_dependents {
-                        return rendered.add(old, new);
-                    }
-                    let shown = old.or(new).filter(|_| self.shared.replay.job.options.show_rows);
-                    let dependent = Dependent {
-                        transaction: self.transaction.as_ref().map(ToString::to_string).unwrap_or_default(),
-                        key: shown.map(|image| shown_key(binding, image.bytes(), &self.zone)).unwrap_or_default(),
-                    };
-                    // An update to the same values finds out whether the old row is there. An insert is its own probe.
-                    let (mut probe, mut change) = (renderer(Fit::Image), renderer(order.fit));
-                    probe.add(old, old)?;
-                    change.add(old, new)?;
-                    push_rendered(&mut self.in_order, note, probe, Some(&dependent))?;
-                    let own_probe = Some(&dependent).filter(|_| old.is_none() && !binding.table.is_sequence);
-                    push_rendered(&mut self.in_order, Note { changes: 1, ..note }, change, own_probe)
-                })?;
-                self.decoded.add(&feed.name, changes);
-                push_rendered(&mut self.in_order, Note { changes, ..note }, rendered, None)?;
-                if cascades { self.in_order.push(note, b"SET foreign_key_checks = 0") } else { Ok(()) }
-            }
-        }
+        rows.decode(&feed.hints, &mut |old, new| {
+            changes += 1;
+            self.splitter.change(&feed.folded, Change { commit: event.0, start: event.1 << 32 | changes, old, new }, 0)
+        })
     }
 
     fn query(&mut self, query: &Query) -> Result<()> {
         self.event.1 += 1;
-        if self.shared.places.is_empty() {
+        if self.shared.routes.statements.is_empty() {
             return Ok(());
         }
-        let Logged::Dml { writes, .. } = sql::classify(query) else { return Ok(()) };
-        let spelling = self.shared.target.spelling;
-        let Some(&table) = writes.iter().find_map(|name| self.shared.places.get(&spelling.of(name))) else {
-            return Ok(());
-        };
-        writes.iter().for_each(|name| self.decoded.add(&spelling.of(name), 1));
-        if self.event <= self.shared.committed {
+        let classified = self.ordered.temporaries.classify(query, self.event, self.shared.target.spelling);
+        let Classified::AmongRows(statement) = classified else { return Ok(()) };
+        let Some(mode) = self.shared.routes.statements.get(&statement.reach) else { return Ok(()) };
+        statement.reach.writes.iter().for_each(|name| self.decoded.add(name, 1));
+        if self.event <= self.shared.committed || mode.is_void {
             return Ok(());
         }
-        // Where the default schema is absent, the statement cannot have used it.
-        let has_schema = self.shared.schemas.contains(&spelling.of(&TableName::of_schema(&query.schema)));
-        let schema = if has_schema { &query.schema } else { "information_schema" };
-        let (switch, note) = (
-            self.shared.settings.switch(&query.context, true),
-            Note { event: self.event, table, expect: None, changes: 0, is_probe: false },
-        );
-        self.in_order.push(note, format!("USE {}", quote(schema)).as_bytes())?;
-        self.in_order.push(note, format!("SET {}", switch.enter).as_bytes())?;
-        self.in_order.push(Note { changes: 1, ..note }, query.bare_sql())?;
-        self.in_order.push(note, format!("SET {}", switch.leave).as_bytes())
+        self.ordered.add_statement(query, self.event, &statement, mode.rollback)
     }
 }
 

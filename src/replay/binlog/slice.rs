@@ -3,12 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::effects::Effects;
 use super::lineage::Identity;
 use super::origin::Opening;
+use super::statement::{Reach, Temporaries};
 use super::steps::BinlogStep;
 use crate::ledger::bookmark::Count;
 use crate::model::TableName;
 use crate::model::binlog::{Point, Shape, Transaction};
+
+const INEXACT_NAMED: usize = 20;
 
 #[derive(Default)]
 pub struct Slice {
@@ -25,6 +29,10 @@ pub struct Slice {
     pub steps: Vec<BinlogStep>,
     pub uses: BTreeMap<TableName, Usage>,
     pub statements: BTreeMap<Reach, Statements>,
+    /// Those may have written tables that they do not name.
+    pub has_effects: bool,
+    /// Those that exist at its start.
+    pub temporaries: Temporaries,
 }
 
 /// The slices of a range, divided where the target stands.
@@ -50,39 +58,34 @@ pub struct Usage {
     /// Rows, and statements that write it.
     pub changes: u64,
     pub is_partial: bool,
+    /// The size of its largest row event.
+    pub largest_event: usize,
     /// Rows went or changed whose cascades the log leaves out.
     pub hides_deletes: bool,
     pub hides_updates: bool,
     /// What its first changes show of the rows that it had before.
     pub opening: Opening,
-    /// These three are known once the whole range has been read.
+    /// These four are known once the whole range has been read.
     pub is_selected: bool,
     pub is_tainted: bool,
+    /// A statement reads or writes it, and whether one writes it.
     pub is_in_statement: bool,
+    pub is_written_by_statement: bool,
 }
 
-/// The tables of a change that was logged as a statement.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Reach {
-    pub writes: Vec<TableName>,
-    pub reads: Vec<TableName>,
-    pub writes_any: bool,
-}
-
-/// All such changes with one reach, each kind by its first transaction and that one's number.
+/// The changes in statement format that have one reach.
 #[derive(Clone, Debug)]
 pub struct Statements {
-    pub first: (u64, Transaction),
+    pub first: Transaction,
     pub count: u64,
-    pub inexact: Option<(u64, Transaction, String)>,
+    /// The first few that cannot be replayed, with the reason.
+    pub inexact: Vec<(Transaction, String)>,
+    /// The first that needs a temporary table which an earlier run created.
+    pub stranded: Option<(Transaction, TableName)>,
+    pub is_thread_specific: bool,
     /// The time zones that they used, as SQL.
     pub zones: BTreeSet<String>,
-}
-
-impl Reach {
-    pub fn names(&self) -> impl Iterator<Item = &TableName> {
-        self.writes.iter().chain(&self.reads)
-    }
+    pub effects: Effects,
 }
 
 impl Usage {
@@ -97,6 +100,7 @@ impl Usage {
         later.shapes.iter().for_each(|shape| self.add_shape(shape));
         self.changes += later.changes;
         self.is_partial |= later.is_partial;
+        self.largest_event = self.largest_event.max(later.largest_event);
         self.hides_deletes |= later.hides_deletes;
         self.hides_updates |= later.hides_updates;
         self.opening.join(later.opening);
@@ -110,7 +114,11 @@ impl Usage {
 impl Statements {
     pub fn add(&mut self, later: Self) {
         self.count += later.count;
-        self.inexact = self.inexact.take().or(later.inexact);
+        self.inexact.extend(later.inexact);
+        self.inexact.truncate(INEXACT_NAMED);
+        self.stranded = self.stranded.take().or(later.stranded);
+        self.is_thread_specific |= later.is_thread_specific;
+        self.effects.add(later.effects);
         self.zones.extend(later.zones);
     }
 }
@@ -137,10 +145,12 @@ impl Slice {
     pub fn append(&mut self, later: Self) {
         (self.end, self.bytes) = (later.end, self.bytes + later.bytes);
         self.waypoints.extend(later.waypoints);
+        self.has_effects |= later.has_effects;
         for (name, more) in later.uses {
             let usage = self.uses.entry(name).or_insert_with(|| Usage { changes: 0, ..more.clone() });
             usage.add(&more);
             usage.is_in_statement |= more.is_in_statement;
+            usage.is_written_by_statement |= more.is_written_by_statement;
         }
         later.statements.into_iter().for_each(|(reach, more)| self.add_statements(reach, more));
     }

@@ -4,8 +4,10 @@ use std::collections::BTreeSet;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::effects::Effects;
 use super::lineage::{Identity, Lineage};
 use super::selection::Narrowing;
+use super::statement::RowStatement;
 use super::stop::{describe, with_transaction_remedies};
 use crate::error::{Error, Result};
 use crate::ledger::Stored;
@@ -33,6 +35,8 @@ pub enum Object {
         schema: String,
         scheduled: bool,
     },
+    /// A tablespace or a spatial reference system.
+    Shared,
     /// Its text may hold a password, so only these leading words are ever shown.
     Account(String),
     /// Its text may hold values. This is why it is not understood.
@@ -46,6 +50,11 @@ impl Object {
             Self::Trigger { table, .. } => table.iter().cloned().collect(),
             _ => Vec::new(),
         }
+    }
+
+    /// The other tables that it needs.
+    pub fn reads(&self) -> Vec<TableName> {
+        if let Self::Tables(statement) = self { statement.reads() } else { Vec::new() }
     }
 }
 
@@ -64,6 +73,8 @@ pub struct BinlogStep {
     pub dropped: Option<Vec<(TableName, Identity)>>,
     pub treatment: Treatment,
     pub narrowing: Option<Narrowing>,
+    /// For a CREATE TABLE that reads rows or a temporary table: how it does.
+    pub source: Option<(RowStatement, Effects)>,
     shown: String,
 }
 
@@ -108,6 +119,7 @@ impl BinlogStep {
             dropped,
             treatment: Treatment::Run,
             narrowing: None,
+            source: None,
         }
     }
 
@@ -191,6 +203,7 @@ impl DdlStep for BinlogStep {
         let program = match &self.object {
             Object::Trigger { name, .. } => Some(Program::Trigger(name)),
             Object::Program { schema, .. } => Some(Program::In(schema)),
+            Object::Shared => Some(Program::Shared),
             _ => None,
         };
         let plain = Subject { names: &self.names, swaps: false, truncates: None, program };

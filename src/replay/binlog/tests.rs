@@ -77,7 +77,12 @@ fn a_filter_selects_a_table_under_its_earlier_names_too() {
     let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
     let _entered = runtime.enter();
     let job = Arc::new(Job::for_tests(Options { filter: vec!["s.t".into()], ..Options::default() }));
-    let on_target = OnTarget { triggers: &Default::default(), marks: &Default::default(), spelling: Spelling::Exact };
+    let on_target = OnTarget {
+        triggers: &Default::default(),
+        marks: &Default::default(),
+        surroundings: &Default::default(),
+        spelling: Spelling::Exact,
+    };
     let mut bookmark = Bookmark::default();
     select(
         &Replay { job: job.clone(), binlog, name: String::new() },

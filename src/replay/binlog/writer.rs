@@ -7,18 +7,19 @@ use std::sync::Arc;
 
 use tracing::Instrument;
 
-use super::checks::{self, View};
+use super::checks;
 use super::compare::{self, Replayed};
 use super::gather::{Gathered, Gatherer, ResumePoint, Routes};
 use super::schema_snapshot::SchemaSnapshot;
 use super::slice::{Slice, Slices};
 use super::steps::BinlogStep;
 use super::stop::{describe, remedy};
-use super::write_mode::{WriteModes, has_gaps};
+use super::write_mode::{Means, WriteModes, has_gaps};
 use crate::error::{Code, Error, Result};
 use crate::ledger::Entry;
 use crate::ledger::bookmark::{Bookmark, InFlightSlice};
 use crate::ledger::fence::{DDL_SLOT, Slot};
+use crate::ledger::flush::flush;
 use crate::ledger::triggers::Suspended;
 use crate::model::TableName;
 use crate::model::binlog::Point;
@@ -26,12 +27,15 @@ use crate::model::overrides::Guard;
 use crate::model::snapshot::Phase;
 use crate::replay::ddl_step::Treatment;
 use crate::replay::executor::{Executor, Local};
-use crate::replay::job::{Job, stale};
+use crate::replay::job::Job;
 use crate::replay::preflight::rows;
+use crate::replay::rows::in_order::InOrder;
 use crate::replay::rows::unit::{self, Ready};
 use crate::replay::run::{DdlText, Run};
 use crate::replay::verify;
-use crate::replay::write::Stumble;
+use crate::replay::write::{OrderedChanges, Stumble};
+use crate::target::binding::Bound;
+use crate::target::context::Switch;
 use crate::target::zone::Zone;
 use crate::target::{Session, objects};
 
@@ -45,7 +49,7 @@ pub struct SliceWriter<'a> {
     gatherer: &'a mut Gatherer,
     snapshot: &'a mut SchemaSnapshot,
     suspended: &'a mut Suspended,
-    bookmark: Bookmark,
+    pub bookmark: Bookmark,
     /// The tables whose triggers this run has taken away.
     bare: BTreeSet<TableName>,
     /// As the run has claimed them.
@@ -106,6 +110,11 @@ impl<'a> SliceWriter<'a> {
         // Under a limit on connections it comes before the writers. Whoever uses it meets any fault again.
         let _ = self.ddl_slot.connection().await;
         self.executor.begin_writing(self.run.fence.clone(), &Zone::fixed(0)).await;
+        if self.bookmark.has_paused_events {
+            session.rows("pausing the event scheduler", "SET GLOBAL event_scheduler = OFF").await?;
+            let line = "the target's event scheduler is off while the job writes; if the job fails, the run that finishes it turns it on again";
+            self.job.progress.warn(line.to_owned());
+        }
         for (at, slice) in slices.coming.iter().enumerate() {
             let taken = if at == 0 { slices.steps_taken } else { 0 };
             for (part, step) in slice.steps.iter().enumerate().skip(taken) {
@@ -125,6 +134,10 @@ impl<'a> SliceWriter<'a> {
         }
         self.restore_triggers().await?;
         self.executor.end_writing().await?;
+        if std::mem::take(&mut self.bookmark.has_paused_events) {
+            session.rows("resuming the event scheduler", "SET GLOBAL event_scheduler = ON").await?;
+            self.bookmark.store(&mut self.ddl_slot, false).await?;
+        }
         self.ddl_slot.close().await;
         if self.job.options.verify { verify::conclude(&self.job) } else { Ok(()) }
     }
@@ -147,6 +160,17 @@ impl<'a> SliceWriter<'a> {
         self.suspended.restore(&mut self.ddl_slot).await
     }
 
+    /// For tables that are about to be altered.
+    async fn forget_create_times(&mut self, is_altered: impl Fn(&TableName) -> bool) -> Result<()> {
+        let before = self.bookmark.create_times.len();
+        self.bookmark.create_times.retain(|(name, _)| !is_altered(name));
+        if self.bookmark.create_times.len() < before {
+            self.bookmark.store(&mut self.ddl_slot, false).await
+        } else {
+            Ok(())
+        }
+    }
+
     async fn take_step(&mut self, step: &BinlogStep, place: usize, session: &mut Session) -> Result<()> {
         if !step.runs() {
             return self.run.pass_ddl(step, step.treatment.outcome(), &mut self.ddl_slot).await;
@@ -155,13 +179,11 @@ impl<'a> SliceWriter<'a> {
         if self.snapshot.concerns_triggers(step) {
             self.restore_triggers().await?;
         }
-        let create_times = self.bookmark.create_times.len();
-        self.bookmark.create_times.retain(|(name, _)| !step.changes(name));
-        if self.bookmark.create_times.len() < create_times {
-            self.bookmark.store(&mut self.ddl_slot, false).await?;
-        }
+        self.forget_create_times(|name| step.changes(name)).await?;
         let step = &*step.fitted(&self.job.filter, session).await?;
         let switch = self.snapshot.settings.switch(&step.query.context, !self.job.options.is_filtered());
+        let thread = step.source.as_ref().and_then(|(source, _)| source.thread);
+        let switch = thread.into_iter().fold(switch, Switch::in_thread);
         let text = DdlText { schema: &step.query.schema, settings: switch.enter, sql: step.query.bare_sql().to_vec() };
         self.run.run_ddl(step, place, text, &mut self.ddl_slot, session).await?;
         // A new connection is in the usual state too.
@@ -175,12 +197,10 @@ impl<'a> SliceWriter<'a> {
     /// Decodes and checks a slice whose DDLs have run. It writes nothing.
     async fn prepare(&mut self, slice: &Slice, session: &mut Session) -> Result<Prepared> {
         let (job, snapshot) = (self.job.clone(), &*self.snapshot);
-        let (mut findings, modes) = (job.findings(), WriteModes::of(slice, snapshot, &job));
-        let (replay, target) = (&self.gatherer.replay, &session.target);
-        let view =
-            View { replay, target, snapshot, is_current: &|_| true, with_triggers: &snapshot.tables_with_triggers() };
-        view.check(slice, &modes, &mut findings).into_iter().for_each(|(_, problem)| findings.refuse(problem));
+        let mut findings = job.findings();
         let in_flight = self.bookmark.in_flight.as_ref().filter(|_| self.bookmark.touched() > slice.start.transactions);
+        let modes = WriteModes::continuing(slice, in_flight.map(|in_flight| &in_flight.in_order), snapshot, &job);
+        checks::check_current(&self.gatherer.replay, &session.target, slice, &modes, snapshot, &mut findings);
         if let Some(name) =
             in_flight.and_then(|in_flight| modes.in_order.keys().find(|name| !in_flight.in_order.contains(name)))
         {
@@ -191,20 +211,15 @@ impl<'a> SliceWriter<'a> {
             findings.refuse(Error::new(Code::NeedsInput, cause, next));
         }
         let is_folding = in_flight.is_some_and(|in_flight| in_flight.folding);
-        let not_folding = self.bookmark.in_flight.iter().filter(|in_flight| !in_flight.folding);
-        let begun = not_folding.flat_map(|in_flight| &in_flight.in_order);
-        for table in begun.filter_map(|name| snapshot.catalog.table(name)).filter(|table| !table.can_roll_back()) {
-            findings.refuse(stale(format!(
-                "{} cannot roll back, so it may hold changes of an unfinished run that no progress records",
-                table.name
-            )));
-        }
-        let mut routes = Routes::new();
+        let mut routes = Routes {
+            statements: if is_folding { BTreeMap::new() } else { modes.statements.clone() },
+            ..Routes::default()
+        };
         for (name, usage) in slice.written().filter(|(name, _)| !is_folding || !modes.in_order.contains_key(name)) {
             let Some(mut route) = checks::route(name, &usage.shapes, snapshot, &mut findings) else { continue };
             route.numbers = slice.numbers();
             (route.order, route.has_gaps) = (modes.in_order.get(name).copied(), has_gaps(&job, name, usage.is_tainted));
-            routes.insert(name.clone(), route);
+            routes.tables.insert(name.clone(), route);
         }
         findings.conclude()?;
         let resume_point = ResumePoint { ordered: self.bookmark.ordered, is_begun: in_flight.is_some() };
@@ -223,6 +238,7 @@ impl<'a> SliceWriter<'a> {
         let begun = Vec::from_iter(gathered.folded.iter().filter(|ready| ready.unit.watermark.count > 0).cloned());
         self.executor.check_done(&begun, &Zone::fixed(0), session, &mut findings).await?;
         rows::sample(&gathered.folded, &Zone::fixed(0), session).await?.judge_exactly(&mut findings);
+        gathered.folded.retain(|ready| !ready.unit.is_only_sampled);
         findings.conclude().map(|()| Prepared { gathered, modes })
     }
 
@@ -236,9 +252,46 @@ impl<'a> SliceWriter<'a> {
         let outcomes: u64 = folded.iter().map(|ready| ready.unit.remaining().count() as u64).sum();
         let span = self.job.progress.enter(Phase::Writing, outcomes + in_order.changes);
         let mut applied = Vec::new();
-        let with_triggers = self.snapshot.tables_with_triggers();
         for (name, usage) in slice.written() {
             self.job.progress.table(name, |table| applied.push((name, table.applied + usage.changes)));
+        }
+        self.arrange_triggers(slice, &modes).await?;
+        let redefined = slice.steps.iter().flat_map(|step| &step.names).filter(|name| !name.is_schema());
+        self.note_create_times(modes.in_order.keys().chain(redefined).take(CREATE_TIMES).collect(), session).await?;
+        let in_flight = InFlightSlice {
+            end: slice.end,
+            in_order: modes.in_order.keys().cloned().collect(),
+            ..InFlightSlice::default()
+        };
+        if !in_order.is_empty() {
+            self.write_in_order(slice, &in_order, &tables, in_flight.clone(), session).instrument(span.clone()).await?;
+        }
+        drop(in_order);
+        if outcomes > 0 {
+            self.bookmark.in_flight = Some(InFlightSlice { folding: true, ..in_flight });
+            self.bookmark.store(&mut self.ddl_slot, false).await?;
+            span.in_scope(|| self.executor.write(folded.clone()));
+            self.executor.wait_for_rows(None).await?;
+        }
+        self.raise_counters(&folded, session).await?;
+        for (name, applied) in applied {
+            self.job.progress.table(name, |table| table.applied = applied);
+        }
+        if self.job.options.verify { self.verify(slice, &folded, &modes, session).await } else { Ok(()) }
+    }
+
+    /// Triggers have to be in place for statements, and out of the way of rows that go as SQL.
+    async fn arrange_triggers(&mut self, slice: &Slice, modes: &WriteModes) -> Result<()> {
+        let spelling = self.run.fence.target.spelling;
+        let is_needed =
+            |table: &TableName| slice.uses.get(&spelling.of(table)).is_some_and(|usage| usage.is_written_by_statement);
+        if self.suspended.0.keys().any(is_needed) {
+            self.restore_triggers().await?;
+        }
+        let with_triggers = self.snapshot.tables_with_triggers();
+        for (name, _) in
+            slice.written().filter(|(name, usage)| !usage.shapes.is_empty() && modes.means(name) == Means::Sql)
+        {
             if let Some(table) =
                 self.snapshot.catalog.table(name).filter(|_| with_triggers.contains(name) && !self.bare.contains(name))
             {
@@ -247,36 +300,60 @@ impl<'a> SliceWriter<'a> {
                 self.job.progress.warn(format!("the triggers of {name} are suspended while it is written; if the job fails, the run that finishes it puts them back"));
             }
         }
-        let redefined = slice.steps.iter().flat_map(|step| &step.names).filter(|name| !name.is_schema());
-        for name in modes.in_order.keys().chain(redefined).take(CREATE_TIMES) {
-            if self.bookmark.create_times.iter().all(|(known, _)| known != name) {
-                self.bookmark.create_times.push((name.clone(), objects::create_time(session, name).await?));
+        Ok(())
+    }
+
+    async fn note_create_times(&mut self, names: Vec<&TableName>, session: &mut Session) -> Result<()> {
+        let times = &mut self.bookmark.create_times;
+        for name in names {
+            if times.iter().all(|(known, _)| known != name) {
+                times.push((name.clone(), objects::create_time(session, name).await?));
             }
         }
-        self.bookmark.create_times.drain(..self.bookmark.create_times.len().saturating_sub(CREATE_TIMES));
-        let mut in_flight =
-            InFlightSlice { end: slice.end, in_order: modes.in_order.keys().cloned().collect(), folding: false };
-        if !in_order.is_empty() {
-            self.bookmark.in_flight = Some(in_flight.clone());
-            self.bookmark.store(&mut self.ddl_slot, false).await?;
-            let writing = self.executor.write_in_order(&in_order, &tables, self.bookmark.ordered);
-            if let Err(stumble) = writing.instrument(span.clone()).await {
-                let name = stumble.note.map(|note| session.target.spelling.of(&tables[note.table].table.name));
-                return Err(self.explain(stumble, name, slice).await?);
+        times.drain(..times.len().saturating_sub(CREATE_TIMES));
+        Ok(())
+    }
+
+    /// They go on the connection that runs the DDLs. Those then see the same temporary tables, and a job that takes over
+    /// waits for what the connection is running.
+    async fn write_in_order(
+        &mut self,
+        slice: &Slice,
+        notes: &InOrder,
+        tables: &[Bound],
+        in_flight: InFlightSlice,
+        session: &mut Session,
+    ) -> Result<()> {
+        let has_such_tables = tables.iter().any(|bound| !bound.table.can_roll_back());
+        let epoch = (has_such_tables || !notes.can_roll_back).then(|| session.target.epoch.map_or(0, |epoch| epoch.0));
+        self.bookmark.in_flight = Some(InFlightSlice { epoch, ..in_flight });
+        self.bookmark.store(&mut self.ddl_slot, false).await?;
+        if epoch.is_some() {
+            flush(session, self.run.fence.recorded).await?;
+        }
+        let changes = OrderedChanges { notes, tables, applier: self.snapshot.applier.as_deref() };
+        let Err(stumble) = self.executor.write_in_order(changes, self.bookmark.ordered, &mut self.ddl_slot).await
+        else {
+            // The bookmark is stored whole, so it must not take the progress back.
+            self.bookmark.ordered = notes.last();
+            return Ok(());
+        };
+        let name =
+            stumble.note.and_then(|note| note.table).map(|table| session.target.spelling.of(&tables[table].table.name));
+        Err(self.explain(stumble, name, slice).await?)
+    }
+
+    async fn raise_counters(&mut self, folded: &[Arc<Ready>], session: &mut Session) -> Result<()> {
+        for counter in folded.iter().filter_map(|ready| ready.counter()) {
+            if counter.is_behind(session).await? {
+                let name = session.target.spelling.of(&counter.table);
+                let was_noted = self.bookmark.create_times.iter().any(|(known, _)| *known == name);
+                self.forget_create_times(|known| *known == name).await?;
+                counter.raise(session).await?;
+                self.note_create_times(Vec::from_iter(was_noted.then_some(&name)), session).await?;
             }
         }
-        drop(in_order);
-        if outcomes > 0 {
-            in_flight.folding = true;
-            self.bookmark.in_flight = Some(in_flight);
-            self.bookmark.store(&mut self.ddl_slot, false).await?;
-            span.in_scope(|| self.executor.write(folded.clone()));
-            self.executor.wait_for_rows(None).await?;
-        }
-        for (name, applied) in applied {
-            self.job.progress.table(name, |table| table.applied = applied);
-        }
-        if self.job.options.verify { self.verify(slice, &folded, &modes, session).await } else { Ok(()) }
+        Ok(())
     }
 
     /// Reads back a slice that has just been written.
@@ -300,15 +377,15 @@ impl<'a> SliceWriter<'a> {
     }
 
     async fn explain(&mut self, stumble: Stumble, name: Option<TableName>, slice: &Slice) -> Result<Error> {
-        let (Some(note), Some(name)) = (stumble.note, name) else { return Ok(stumble.error) };
+        let Some(note) = stumble.note else { return Ok(stumble.error) };
         let transaction = self.gatherer.find(std::slice::from_ref(slice), note.event.0).await?;
         let before = remedy("To stop before it", "before", &transaction);
-        if !stumble.is_misfit || !slice.uses[&name].is_tainted {
+        let Some(name) = name.filter(|name| stumble.is_misfit && slice.uses[name].is_tainted) else {
             let next = "Check that --from is the very point of the restored backup. If it is not, restore the backup \
                         again and add --override stale-ledger.";
             let error = if stumble.is_misfit { stumble.error.with_next_step(next) } else { stumble.error };
             return Ok(error.at(describe(&transaction)).with_remedy(before));
-        }
+        };
         let cause = format!("{} changes a row of {name} that depends on a skipped transaction", describe(&transaction));
         let next = "Say what to do with it. The target is not consistent until a run finishes.";
         Ok(Error::new(Code::NeedsInput, cause, next)

@@ -60,7 +60,7 @@ impl Verdicts {
                     Verdict::Found => DdlOutcome::AlreadyApplied,
                     Verdict::Missing => DdlOutcome::Missing,
                 });
-                untold.extend((ddl.outcome == DdlOutcome::NotChecked).then(|| ddl.commit_ts.to_string()));
+                untold.extend((ddl.outcome == DdlOutcome::NotChecked).then(|| ddl.name()));
             }
         });
         if !untold.is_empty() {

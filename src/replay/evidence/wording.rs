@@ -18,6 +18,17 @@ pub static POSITION: Phrase = Phrase::new(|| compile(r"\b(?:FIRST|AFTER)\b"));
 pub static KEY: Phrase = Phrase::new(|| compile(r"\b(?:PRIMARY|UNIQUE|KEY|SERIAL)\b"));
 /// Under a filter, a statement that drops a schema is planned as one that alters it.
 pub static DROPS_SCHEMA: Phrase = Phrase::new(|| compile(r"\b(?:DROP|OR\s+REPLACE)\s+(?:DATABASE|SCHEMA)\b"));
+pub static REFERENCES: Phrase = Phrase::new(|| compile(r"\bREFERENCES\b"));
+pub static DELETE_RULE: Phrase = Phrase::new(|| compile(r"\bON\s+DELETE\s+(?:CASCADE|SET)\b"));
+pub static UPDATE_RULE: Phrase = Phrase::new(|| compile(r"\bON\s+UPDATE\s+(?:CASCADE|SET)\b"));
+pub static NAMES_SHARED: Phrase = Phrase::new(|| compile(r"\b(?:TABLESPACE|SRID)\b"));
+pub static COUNTER: Phrase =
+    Phrase::new(|| compile(r"\s(?:AUTO_INCREMENT(?:\s*[,)]|\s+[a-z]|\s*$)|SERIAL\s*(?:[,)]|PRIMARY|$))"));
+pub static ADDS_VERSIONING: Phrase = Phrase::new(|| compile(r"\b(?:WITH|ADD)\s+SYSTEM\s+VERSIONING\b"));
+pub static DROPS_VERSIONING: Phrase = Phrase::new(|| compile(r"\bDROP\s+SYSTEM\s+VERSIONING\b"));
+pub static STORED: Phrase = Phrase::new(|| compile(r"\)\s*(?:STORED|PERSISTENT)\b"));
+pub static ENGINE: Phrase = Phrase::new(|| compile(r"\bENGINE\s*="));
+pub static TRANSACTIONAL_ENGINE: Phrase = Phrase::new(|| compile(r"\bENGINE\s*=\W*(?:InnoDB|RocksDB|TokuDB)\b"));
 pub static CHANGE: Phrase = Phrase::new(|| compile(r"\bCHANGE\b"));
 
 pub(super) fn compile(pattern: &str) -> Option<Regex> {

@@ -79,6 +79,9 @@ pub fn bind(
         };
         let bound = Bound::new(table, &unit.segment.tally.layouts, layouts);
         if structure::check(&bound, findings) {
+            if !unit.is_only_sampled {
+                structure::check_engine(table, findings);
+            }
             ready.push(Arc::new(Ready { unit, bound }));
         }
     }

@@ -10,11 +10,12 @@ use super::fit::is_instant;
 use super::{Ready, across_sessions};
 use crate::error::{Code, Error, Result};
 use crate::model::overrides::Guard;
-use crate::model::{Cells, Family, TableName};
+use crate::model::{Cell, Cells, Family, TableName};
 use crate::replay::job::{Findings, stale};
 use crate::replay::rows::outcome::Outcome;
 use crate::replay::rows::sample::{FirstState, Sample};
 use crate::target::binding::Bound;
+use crate::target::column::as_dumped;
 use crate::target::zone::{self, Zone};
 use crate::target::{Row, Session, read};
 
@@ -59,9 +60,13 @@ fn likeness(bound: &Bound, image: Outcome<'_>, row: &Row, zone: &Zone) -> Likene
     let binding = bound.binding(image.layout);
     let mut offset = None;
     for difference in read::differences(binding, image.image, row, zone) {
+        let found = difference.found.and_then(|text| str::from_utf8(text).ok());
         let logged = match (binding.layout.columns[difference.column].family, Cells(image.image).nth(difference.column))
         {
-            (Family::Timestamp, Some(crate::model::Cell::Bytes(text))) => zone::civil(text),
+            (_, Some(Cell::Float(value))) if found.and_then(|text| text.parse().ok()) == Some(as_dumped(value)) => {
+                continue;
+            }
+            (Family::Timestamp, Some(Cell::Bytes(text))) => zone::civil(text),
             _ => None,
         };
         let seconds =

@@ -5,6 +5,7 @@ use crate::model::Family;
 use crate::model::overrides::Guard;
 use crate::replay::job::Findings;
 use crate::target::binding::{Binding, Bound};
+use crate::target::catalog::Table;
 use crate::target::column::Kind;
 
 /// Returns false if rows cannot be written to the table at all.
@@ -43,10 +44,6 @@ pub fn check(bound: &Bound, findings: &mut Findings<'_>) -> bool {
         let names = bound.bindings[0].layout.key_names().collect::<Vec<_>>().join(", ");
         differences.push(format!("it has no unique index on the source's key ({names})"));
     }
-    if !table.can_roll_back() {
-        differences
-            .push(format!("its engine, {}, cannot roll back, so a killed job could leave half a batch", table.engine));
-    }
     differences.sort();
     differences.dedup();
     for difference in differences {
@@ -67,6 +64,20 @@ pub fn check(bound: &Bound, findings: &mut Findings<'_>) -> bool {
         );
     }
     true
+}
+
+/// A batch is written in one transaction.
+pub fn check_engine(table: &Table, findings: &mut Findings<'_>) {
+    if !table.can_roll_back() {
+        let Table { name, engine, .. } = table;
+        let cause = format!(
+            "{name} differs from the source's: its engine, {engine}, cannot roll back, so a killed job could leave half a batch"
+        );
+        findings.guard(
+            Guard::SchemaDifference.of(name),
+            Error::new(Code::TargetMismatch, cause, "Make the table like the source's."),
+        );
+    }
 }
 
 fn differences(binding: &Binding, findings: &Findings<'_>) -> Vec<String> {

@@ -24,10 +24,18 @@ use crate::replay::{evidence, verify};
 use crate::sql::Action;
 use crate::target::Session;
 use crate::target::catalog::Catalog;
+use crate::target::counter::Counter;
 use crate::target::zone::Zone;
 
-/// Units that are still to be verified, by the step that closes them.
-type Unverified = HashMap<Option<usize>, Vec<Arc<Ready>>>;
+/// What is left to do for the units that one step closes, once they are written.
+#[derive(Default)]
+struct Closing {
+    counters: Vec<Counter>,
+    unverified: Vec<Arc<Ready>>,
+}
+
+/// By that step.
+type Closings = HashMap<Option<usize>, Closing>;
 
 pub struct PlanWriter<'a> {
     pub job: &'a Job,
@@ -78,12 +86,14 @@ impl PlanWriter<'_> {
         for unit in later {
             waiting.entry(unit.segment.opened_by).or_default().push(unit);
         }
-        let mut unverified = Unverified::new();
-        self.admit(ready, &mut unverified, &mut slot).await?;
+        let mut closings = Closings::new();
+        self.admit(ready, &mut closings, &mut slot).await?;
         for at in pending {
             let step = &self.plan.steps[at];
             self.executor.wait_for_rows(Some(at)).await?;
-            self.verify(unverified.remove(&Some(at)).unwrap_or_default(), session).await?;
+            let closing = closings.remove(&Some(at)).unwrap_or_default();
+            raise(&closing.counters, session).await?;
+            self.verify(closing.unverified, session).await?;
             let span = tracing::info_span!("ddl", commit_ts = step.commit.0);
             self.take_step(at, &mut slot, session).instrument(span).await?;
             for name in &step.names {
@@ -92,17 +102,20 @@ impl PlanWriter<'_> {
             if let Some(units) = waiting.remove(&Some(at)) {
                 let ready = checks::after_ddl(self.job, units, self.layouts, &self.zone, self.executor, session).await;
                 let ready = ready.map_err(|error| error.at(format_args!("after the DDL at {}", step.commit)))?;
-                self.admit(ready, &mut unverified, &mut slot).await?;
+                self.admit(ready, &mut closings, &mut slot).await?;
             }
         }
         slot.close().await;
         self.executor.end_writing().await?;
-        Ok(unverified.remove(&None).unwrap_or_default())
+        let closing = closings.remove(&None).unwrap_or_default();
+        raise(&closing.counters, session).await.map(|()| closing.unverified)
     }
 
-    async fn admit(&mut self, mut units: Vec<Arc<Ready>>, unverified: &mut Unverified, slot: &mut Slot) -> Result<()> {
-        for ready in units.iter().filter(|_| self.job.options.verify) {
-            unverified.entry(ready.unit.segment.closed_by).or_default().push(ready.clone());
+    async fn admit(&mut self, mut units: Vec<Arc<Ready>>, closings: &mut Closings, slot: &mut Slot) -> Result<()> {
+        for ready in &units {
+            let closing = closings.entry(ready.unit.segment.closed_by).or_default();
+            closing.counters.extend(ready.counter());
+            closing.unverified.extend(self.job.options.verify.then(|| ready.clone()));
         }
         units.retain(|ready| !ready.unit.remaining().is_empty());
         // The first batch of a whole unit replaces the watermark of any earlier list. That of a key range does not.
@@ -149,4 +162,13 @@ impl PlanWriter<'_> {
         };
         Ok(ordered.map_or_else(|| step.statement.sql.clone(), |pairs| renames::statement(pairs).sql))
     }
+}
+
+async fn raise(counters: &[Counter], session: &mut Session) -> Result<()> {
+    for counter in counters {
+        if counter.is_behind(session).await? {
+            counter.raise(session).await?;
+        }
+    }
+    Ok(())
 }

@@ -14,7 +14,7 @@ use super::sort::{SortedRun, Sorter};
 use super::store::Store;
 use crate::error::{Code, Error, Result};
 use crate::filter::{Filter, IgnoredEvents};
-use crate::model::{Cell, Change, ChangeSink, Image, Layout, TableName, Tso};
+use crate::model::{Cell, Change, ChangeSink, Family, Image, Layout, TableName, Tso};
 use crate::resources::Resources;
 use crate::sync::lock;
 use crate::target::Spelling;
@@ -97,6 +97,8 @@ pub struct Tally {
     /// Left out by an event filter.
     pub ignored: u64,
     pub layouts: Vec<u32>,
+    /// For each of those, the places of its integer columns with the highest value that was put there.
+    pub highest: Vec<Vec<(usize, u64)>>,
     pub removes: bool,
     entries: u64,
 }
@@ -177,14 +179,22 @@ impl Tally {
         self.ignored += other.ignored;
         self.entries += other.entries;
         self.removes |= other.removes;
-        other.layouts.iter().for_each(|&layout| self.note_layout(layout));
+        for (&layout, others) in other.layouts.iter().zip(&other.highest) {
+            for (own, other) in self.highest_of(layout, || others.clone()).iter_mut().zip(others) {
+                own.1 = own.1.max(other.1);
+            }
+        }
     }
 
+    /// Takes note of a layout. `first` gives its `highest`, if it is new.
     #[inline]
-    fn note_layout(&mut self, layout: u32) {
-        if !self.layouts.contains(&layout) {
+    fn highest_of(&mut self, layout: u32, first: impl FnOnce() -> Vec<(usize, u64)>) -> &mut [(usize, u64)] {
+        let place = self.layouts.iter().position(|known| *known == layout).unwrap_or_else(|| {
             self.layouts.push(layout);
-        }
+            self.highest.push(first());
+            self.layouts.len() - 1
+        });
+        &mut self.highest[place]
     }
 }
 
@@ -283,7 +293,12 @@ impl ChangeSink for Splitter {
         tally.changes += u64::from(!late);
         tally.entries += 1;
         tally.removes |= change.old.is_some();
-        tally.note_layout(source.layout_id);
+        let integers = (0..layout.columns.len()).filter(|&at| layout.columns[at].family == Family::Integer);
+        for (column, highest) in tally.highest_of(source.layout_id, || integers.map(|at| (at, 0)).collect()) {
+            if let Some(Cell::Unsigned(value)) = change.new.filter(|_| !late).map(|new| new.cell(*column)) {
+                *highest = value.max(*highest);
+            }
+        }
         self.has_old_values |= change.old.is_some() && change.new.is_some();
 
         for (image, key) in [(change.old, &mut self.old_key), (change.new, &mut self.new_key)] {

@@ -14,6 +14,7 @@ use crate::model::{TableName, Tso};
 use crate::replay::job::{Findings, Job};
 use crate::replay::progress::Progress;
 use crate::target::binding::Bound;
+use crate::target::counter::Counter;
 
 /// A segment that the target may still lack part of.
 #[derive(Default)]
@@ -31,6 +32,8 @@ pub struct Unit {
     pub has_gaps: bool,
     /// Its first old images may rightly differ from the target's rows.
     pub may_differ: bool,
+    /// Its changes are written by other means, and it is folded only in order to check them.
+    pub is_only_sampled: bool,
     /// For a redo log: the ts up to which the table is complete while this unit is not.
     pub complete_until: Option<Tso>,
     pub scope: Scope,
@@ -42,6 +45,24 @@ pub struct Unit {
 pub struct Ready {
     pub unit: Unit,
     pub bound: Bound,
+}
+
+impl Ready {
+    /// Its table's AUTO_INCREMENT counter, if writing the outcomes may leave that below an id that the log has.
+    pub fn counter(&self) -> Option<Counter> {
+        let tally = &self.unit.segment.tally;
+        let highest = |name: &str| {
+            let of_layouts = self.bound.bindings.iter().zip(&tally.highest);
+            let of_columns = of_layouts
+                .flat_map(|(binding, highest)| highest.iter().map(|(at, value)| (binding.column(*at), *value)));
+            of_columns
+                .filter(|(column, _)| column.is_some_and(|column| column.name == name))
+                .map(|(_, value)| value)
+                .max()
+                .unwrap_or(0)
+        };
+        Counter::of(&self.bound.table, highest).filter(|_| tally.removes)
+    }
 }
 
 /// Whether a segment is written as one list, or in key ranges that replicas write apart.

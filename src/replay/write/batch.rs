@@ -24,6 +24,8 @@ pub(super) const DUPLICATE_KEY: [u16; 2] = [1062, 1586];
 const DATA_TRUNCATED: u16 = 1265;
 /// About statement-based logging, deprecation and the optimizer, and never about a value.
 const HARMLESS_WARNINGS: [u16; 4] = [1287, 1592, 1681, 3170];
+/// What an expression that only warned on the source does again: it cuts, converts or divides by zero.
+const EXPRESSION_WARNINGS: [u16; 11] = [1264, 1265, 1292, 1365, 1366, 1411, 1441, 3156, 4036, 4037, 4038];
 const LOAD_DATA_REFUSED: [u16; 6] = [1045, 1148, 1227, 2068, 3948, 4166];
 /// No code of any server. A batch whose warnings cannot all be seen is split like one that is too large.
 const TOO_MANY_WARNINGS: u16 = 0;
@@ -250,7 +252,10 @@ pub(super) async fn run_put(
         let shown = connection.rows("SHOW WARNINGS").await?;
         for warning in &shown {
             let (code, message) = (warning.number(1).unwrap_or(0) as u16, warning.text(2));
-            if !(HARMLESS_WARNINGS.contains(&code) || code == DATA_TRUNCATED && bound.names_an_enum(&message)) {
+            let is_harmless = HARMLESS_WARNINGS.contains(&code)
+                || code == DATA_TRUNCATED && bound.names_an_enum(&message)
+                || EXPRESSION_WARNINGS.contains(&code) && bound.names_only_generated(&message);
+            if !is_harmless {
                 return Err(Trouble::Warning(Fault::Server { code, message: message.into() }));
             }
         }

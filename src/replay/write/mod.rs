@@ -3,13 +3,14 @@
 mod batch;
 mod ordered;
 mod pace;
+mod packets;
 mod queue;
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
-pub use ordered::Stumble;
+pub use ordered::{OrderedChanges, Stumble, in_doubt};
 use pace::{COPIES_OF_A_BATCH, Limits, Pace};
 use queue::{Batch, Queue};
 use tokio::sync::{RwLock, RwLockWriteGuard, watch};

@@ -1,16 +1,63 @@
-//! Finds every table that a statement-format change names, and whether replaying it must give the source's rows.
+//! Finds every table that a statement-format change names, and whether its server would call it unsafe to replay.
 //!
 //! One pass, with no grammar of expressions: memory grows with the nesting and the tables, not with the rows.
-//! What only a table's definition shows is the caller's to check: triggers, views, defaults such as `(UUID())`, and
-//! a second unique key under ON DUPLICATE KEY UPDATE.
+//! What only definitions show is the caller's to check: triggers, views, stored functions and defaults such as `(UUID())`.
 
-use super::functions::{Role, role};
-use super::{Logged, flavor, grouping, has_mode};
+use super::functions::{hazard, is_aggregate};
 use crate::model::TableName;
 use crate::model::binlog::Query;
 use crate::sql::lexer::{Kind, Scanner, resolve};
 
-/// Of open parentheses, of tables, and of common table expressions.
+/// What a statement that changes rows says by itself.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Dml {
+    pub writes: Vec<TableName>,
+    pub reads: Vec<TableName>,
+    /// In lower case, each name that is followed by arguments. Some may be stored functions.
+    pub calls: Vec<TableName>,
+    pub verbs: Verbs,
+    /// Why replaying it might not give the source's rows.
+    pub inexact: Option<String>,
+    /// It is one INSERT, REPLACE, UPDATE or DELETE that returns no rows, so it can stand in a compound statement.
+    pub is_plain: bool,
+    /// It is an UPDATE or a DELETE with no WHERE.
+    pub is_sweeping: bool,
+}
+
+/// What may happen to a table's rows, and so which of its triggers may fire.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Verbs {
+    pub inserts: bool,
+    pub updates: bool,
+    pub deletes: bool,
+}
+
+impl Verbs {
+    pub const ALL: Self = Self { inserts: true, updates: true, deletes: true };
+
+    /// For INSERT, REPLACE, UPDATE or DELETE in upper case. None for any other word.
+    pub fn of(word: &[u8]) -> Self {
+        Self {
+            inserts: matches!(word, b"INSERT" | b"REPLACE"),
+            updates: word == b"UPDATE",
+            deletes: matches!(word, b"DELETE" | b"REPLACE"),
+        }
+    }
+
+    pub fn with(self, other: Self) -> Self {
+        Self {
+            inserts: self.inserts || other.inserts,
+            updates: self.updates || other.updates,
+            deletes: self.deletes || other.deletes,
+        }
+    }
+
+    pub fn meets(self, other: Self) -> bool {
+        self.inserts && other.inserts || self.updates && other.updates || self.deletes && other.deletes
+    }
+}
+
+/// Of open parentheses, of tables, of functions, and of common table expressions.
 const MOST: usize = 2000;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -55,10 +102,7 @@ struct Walk<'a> {
     level: Level,
     outer: Vec<Level>,
     common: Vec<String>,
-    writes: Vec<TableName>,
-    reads: Vec<TableName>,
-    inexact: Option<String>,
-    writes_any: bool,
+    found: Dml,
     seen: Seen,
 }
 
@@ -68,32 +112,43 @@ struct Seen {
     ignore: bool,
     upsert: bool,
     join: bool,
+    /// A place for a table, other than DUAL.
+    from: bool,
     /// The inserted rows come from a query.
     selected_rows: bool,
-    subquery: bool,
+    queries: usize,
+    aggregate: bool,
+    /// GROUP BY, or a window.
+    groups: bool,
+    returning: bool,
+    /// A WHERE outside of any parentheses.
+    condition: bool,
     rand: bool,
     gets_insert_id: bool,
     sets_insert_id: bool,
 }
 
-pub fn classify(query: &Query, text: Scanner, doubt: Option<&str>) -> Result<Logged, String> {
+pub fn classify(query: &Query, text: Scanner, doubt: Option<&str>) -> Result<Dml, String> {
     let mut walk = Walk::new(query, text);
-    walk.inexact = doubt.map(str::to_owned);
+    walk.found.inexact = doubt.map(str::to_owned);
     if walk.text.is("WITH") {
         walk.run(|walk| walk.outer.is_empty() && walk.text.is_any(&["UPDATE", "DELETE", "SELECT"]))?;
     }
     walk.head()?;
-    walk.run(|_| false)?;
-    let order = walk.depends_on_order();
-    let Walk { writes, mut reads, inexact, writes_any, .. } = walk;
-    reads.retain(|name| !writes.contains(name));
-    Ok(Logged::Dml { writes, reads, inexact: inexact.or_else(|| order.map(str::to_owned)), writes_any })
+    walk.finish()
+}
+
+/// The query from here to the end of a CREATE TABLE. With IGNORE or REPLACE before it, it `settles_duplicates`.
+pub fn filling(query: &Query, text: Scanner, settles_duplicates: bool) -> Result<Dml, String> {
+    let seen = Seen { selected_rows: true, ignore: settles_duplicates, ..Seen::default() };
+    let dml = Walk { verb: Verb::Insert, seen, ..Walk::new(query, text) }.finish()?;
+    Ok(Dml { is_plain: false, ..dml })
 }
 
 /// The tables that the query from here to the end of the statement reads.
 pub fn sources(query: &Query, text: Scanner) -> Result<Vec<TableName>, String> {
     let mut walk = Walk::new(query, text);
-    walk.run(|_| false).map(|()| walk.reads)
+    walk.run(|_| false).map(|()| walk.found.reads)
 }
 
 pub fn starts_query(text: Scanner) -> bool {
@@ -113,13 +168,21 @@ fn starts_with_clause(mut text: Scanner) -> bool {
     text.eat("AS") && text.at(b'(')
 }
 
-fn arguments(opening: Scanner) -> usize {
-    let (mut text, mut count) = (opening.next(), 1);
+/// Whether CONVERT_TZ is given two offsets, and so needs no tables of zones. `opening` is its `(`.
+fn converts_offsets(opening: Scanner) -> bool {
+    let (mut text, mut offsets) = (opening.next(), 0);
     while !text.is_over() && !text.at(b')') {
-        count += usize::from(text.at(b','));
+        offsets += usize::from(text.at(b',') && matches!(text.next().bytes(), [b'\'' | b'"', b'+' | b'-', ..]));
         text.skip();
     }
-    count
+    offsets == 2
+}
+
+fn add(list: &mut Vec<TableName>, name: TableName) -> Result<(), String> {
+    if !list.contains(&name) {
+        list.push(name);
+    }
+    if list.len() > MOST { Err("it names too many tables or functions".to_owned()) } else { Ok(()) }
 }
 
 impl<'a> Walk<'a> {
@@ -131,28 +194,37 @@ impl<'a> Walk<'a> {
             level: Level::default(),
             outer: Vec::new(),
             common: Vec::new(),
-            writes: Vec::new(),
-            reads: Vec::new(),
-            inexact: None,
-            writes_any: false,
+            found: Dml::default(),
             seen: Seen::default(),
         }
     }
 
     fn doubt(&mut self, why: &str) {
-        self.inexact.get_or_insert_with(|| why.to_owned());
+        self.found.inexact.get_or_insert_with(|| why.to_owned());
+    }
+
+    fn finish(mut self) -> Result<Dml, String> {
+        self.run(|_| false)?;
+        if let Some(why) = self.depends_on_order() {
+            self.doubt(why);
+        }
+        let Self { mut found, seen, verb, .. } = self;
+        found.reads.retain(|name| !found.writes.contains(name));
+        found.verbs.updates |= seen.upsert;
+        found.is_sweeping = matches!(verb, Verb::Update | Verb::Delete) && !seen.condition;
+        found.is_plain = verb != Verb::Read && !seen.returning;
+        Ok(found)
     }
 
     fn head(&mut self) -> Result<(), String> {
+        self.found.verbs = Verbs::of(self.text.keyword(&mut [0; 32]));
         self.verb = match self.text.keyword(&mut [0; 32]) {
             b"INSERT" => Verb::Insert,
             b"REPLACE" => Verb::Replace,
             b"UPDATE" => Verb::Update,
             b"DELETE" => Verb::Delete,
-            b"SELECT" | b"DO" | b"CALL" => {
-                self.doubt("it calls a stored program, whose changes are not in the log");
-                return Ok(());
-            }
+            // This is how a call of a stored function that changes rows is logged.
+            b"SELECT" | b"DO" => return Ok(()),
             _ => return Err(self.text.expected("INSERT, REPLACE, UPDATE or DELETE")),
         };
         loop {
@@ -169,9 +241,6 @@ impl<'a> Walk<'a> {
             return self.insert();
         }
         if self.verb == Verb::Delete {
-            if self.text.starts("HISTORY FROM") {
-                self.doubt("it depends on a table's history");
-            }
             // What stands before FROM, or between FROM and USING, only picks among the tables after it.
             let picked = !self.text.is("FROM");
             self.text.pass("FROM")?;
@@ -188,7 +257,7 @@ impl<'a> Walk<'a> {
     }
 
     fn insert(&mut self) -> Result<(), String> {
-        self.writes.push(self.text.table(&self.query.schema)?);
+        self.found.writes.push(self.text.table(&self.query.schema)?);
         if self.text.eat("PARTITION") {
             self.text.skip();
         }
@@ -202,12 +271,16 @@ impl<'a> Walk<'a> {
     fn run(&mut self, stop: impl Fn(&Self) -> bool) -> Result<(), String> {
         // After `)` or AS, a name with a list is an alias or a type and no call.
         let (mut after_value, mut after_dot) = (false, false);
+        let mut last_name = self.text;
         while !self.text.is_over() {
             if stop(self) {
                 return Ok(());
             }
             let token = self.text;
             self.text.advance();
+            if self.found.inexact.is_none() {
+                self.found.inexact = hazard(token);
+            }
             match token.kind {
                 Kind::Symbol(b'(') => self.open(Level::default())?,
                 Kind::Symbol(b')') => self.close().ok_or_else(|| token.expected("no `)`"))?,
@@ -216,14 +289,14 @@ impl<'a> Walk<'a> {
                     Place::With { recursive } => self.common_table(recursive)?,
                     _ => {}
                 },
-                Kind::Symbol(b':') => self.doubt("it assigns a variable, which depends on the order of rows"),
-                Kind::SystemVariable => self.doubt("it reads a system variable"),
+
                 Kind::Word | Kind::Dotted | Kind::Quoted => {
                     let mut buffer = [0; 32];
                     let word = if after_dot { &[] } else { token.keyword(&mut buffer) };
                     if !self.keyword(word, token)? && self.text.at(b'(') && !after_value {
-                        self.call(word, token);
+                        self.call(word, token, after_dot.then_some(last_name))?;
                     }
+                    last_name = token;
                 }
                 _ => {}
             }
@@ -253,17 +326,13 @@ impl<'a> Walk<'a> {
         let (place, is_top) = (self.level.place, self.outer.is_empty());
         match word {
             b"SELECT" => {
-                (self.level.place, self.level.written, self.seen.subquery) = (Place::SelectList, false, true);
-                if self.inexact.is_none()
-                    && !has_mode(self.query, "ONLY_FULL_GROUP_BY")
-                    && grouping::is_loose(self.text)
-                {
-                    self.doubt("it selects a column that it does not group by, which may come from any row");
-                }
+                (self.level.place, self.level.written) = (Place::SelectList, false);
+                self.seen.queries += 1;
             }
             b"FROM" if place == Place::SelectList => self.table()?,
             b"TABLE" => {
-                (self.level.written, self.seen.subquery) = (false, true);
+                self.level.written = false;
+                self.seen.queries += 1;
                 self.table()?;
             }
             b"JOIN" => self.join()?,
@@ -275,13 +344,25 @@ impl<'a> Walk<'a> {
             b"UNION" | b"EXCEPT" | b"INTERSECT" => {
                 self.leave_lists();
                 self.seen.selected_rows |= is_top;
+                self.seen.queries += 1;
             }
-            b"WHERE" | b"GROUP" | b"HAVING" | b"ORDER" | b"SET" => self.leave_lists(),
+            b"WHERE" => {
+                self.leave_lists();
+                self.seen.condition |= is_top;
+            }
+            b"HAVING" | b"ORDER" | b"SET" | b"LIMIT" | b"FETCH" => self.leave_lists(),
+            b"GROUP" => {
+                self.leave_lists();
+                self.seen.groups = true;
+            }
             b"VALUES" if matches!(place, Place::With { .. }) => self.leave_lists(),
             // Neither is reserved on both kinds of server.
             b"WINDOW" if self.text.next().is("AS") => self.leave_lists(),
-            b"RETURNING" if is_top && !self.seen.join && !self.text.at(b',') => {
-                self.leave_lists();
+            b"RETURNING" => {
+                self.seen.returning = true;
+                if is_top && !self.seen.join && !self.text.at(b',') {
+                    self.leave_lists();
+                }
                 return Ok(false);
             }
             b"ON" if self.text.eat("DUPLICATE KEY UPDATE") => {
@@ -297,24 +378,9 @@ impl<'a> Walk<'a> {
                 }
                 self.text.skip();
             }
-            b"LIMIT" | b"FETCH" => {
-                self.leave_lists();
-                self.doubt("which rows pass its LIMIT depends on their order");
-            }
             b"OFFSET" if self.text.kind == Kind::Number => self.doubt("which rows it skips depends on their order"),
-            b"OVER" if self.text.at(b'(') || self.text.is_name() => {
-                self.doubt("a window function depends on the order of rows");
-            }
-            b"SKIP" if self.text.is("LOCKED") => self.doubt("SKIP LOCKED depends on other sessions"),
-            b"NOWAIT" => self.doubt("NOWAIT depends on other sessions"),
+            b"OVER" => self.seen.groups = true,
             b"TABLESAMPLE" if place == Place::Tables => self.doubt("it samples a table"),
-            b"SYSTEM_TIME" => self.doubt("it depends on a table's history"),
-            b"CURRENT_USER" | b"CURRENT_ROLE" => self.doubt("it depends on who runs it"),
-            b"NEXT" | b"PREVIOUS" if self.text.eat("VALUE FOR") => {
-                self.doubt("it uses a sequence");
-                let sequence = self.text.table(&self.query.schema)?;
-                self.note(sequence, false)?;
-            }
             b"INTO" => self.doubt("it selects into a variable or a file"),
             _ => return Ok(false),
         }
@@ -328,27 +394,21 @@ impl<'a> Walk<'a> {
         }
     }
 
-    fn call(&mut self, word: &[u8], token: Scanner) {
-        match (word, role(word)) {
-            (b"RAND", _) => self.seen.rand = true,
-            (b"LAST_INSERT_ID", _) if self.text.next().at(b')') => self.seen.gets_insert_id = true,
-            (b"LAST_INSERT_ID", _) => self.seen.sets_insert_id = true,
-            // With any other number of arguments, MariaDB looks for a stored function.
-            (b"POINT", _) if arguments(self.text) == 2 => {}
-            (_, Some(Role::Syntax | Role::Function)) => {}
-            (_, Some(Role::FunctionOf(own))) if flavor(self.query) == Some(own) => {}
-            (_, Some(Role::Tight | Role::Aggregate)) if token.touches(b'(') || has_mode(self.query, "IGNORE_SPACE") => {
-            }
-            // Built in everywhere, so no stored function can hide behind the name.
-            (b"UUID" | b"UUID_SHORT", _) => self.doubt("it makes a UUID, which would be another one now"),
-            _ if self.inexact.is_some() => self.writes_any = true,
+    fn call(&mut self, word: &[u8], token: Scanner, schema: Option<Scanner>) -> Result<(), String> {
+        match word {
+            b"RAND" => self.seen.rand = true,
+            b"LAST_INSERT_ID" if self.text.next().at(b')') => self.seen.gets_insert_id = true,
+            b"LAST_INSERT_ID" => self.seen.sets_insert_id = true,
+            b"CONVERT_TZ" if converts_offsets(self.text) => {}
+            b"AND" | b"OR" | b"NOT" | b"IN" | b"VALUES" | b"ON" => {}
+            _ if is_aggregate(word) && token.touches(b'(') => self.seen.aggregate = true,
             _ => {
-                self.writes_any = true;
-                let name: String = token.decoded().as_deref().unwrap_or("a function").chars().take(64).collect();
-                let name = name.escape_debug();
-                self.doubt(&format!("it calls {name}, which is not known to give the same result again"));
+                let lower = |token: Scanner| token.decoded().unwrap_or_default().to_lowercase();
+                let name = TableName::new(schema.map_or_else(|| self.query.schema.to_lowercase(), lower), lower(token));
+                return add(&mut self.found.calls, name);
             }
         }
+        Ok(())
     }
 
     fn join(&mut self) -> Result<(), String> {
@@ -375,6 +435,7 @@ impl<'a> Walk<'a> {
             }
         }
         // A table function is judged as any other call.
+        self.seen.from |= !self.text.is("DUAL");
         if self.text.eat("DUAL") || (self.text.is_name() && self.text.next().at(b'(')) {
             return Ok(());
         }
@@ -385,11 +446,7 @@ impl<'a> Walk<'a> {
     }
 
     fn note(&mut self, table: TableName, written: bool) -> Result<(), String> {
-        let list = if written { &mut self.writes } else { &mut self.reads };
-        if !list.contains(&table) {
-            list.push(table);
-        }
-        if list.len() > MOST { Err("it names too many tables".to_owned()) } else { Ok(()) }
+        add(if written { &mut self.found.writes } else { &mut self.found.reads }, table)
     }
 
     /// Reads `name [(columns)] AS (`. Inside those parentheses the name is still a table's, unless it is recursive.
@@ -410,13 +467,15 @@ impl<'a> Walk<'a> {
         let seen = &self.seen;
         let inserts = matches!(self.verb, Verb::Insert | Verb::Replace);
         let is_numbered = || self.query.context.settings.iter().any(|(name, _)| name.eq_ignore_ascii_case("insert_id"));
-        Some(if inserts && seen.selected_rows && (seen.ignore || seen.upsert || self.verb == Verb::Replace) {
+        let selects_one_row = seen.queries == 1 && (seen.aggregate && !seen.groups || !seen.from);
+        let selects_rows = inserts && seen.selected_rows && !selects_one_row;
+        Some(if selects_rows && (seen.ignore || seen.upsert || self.verb == Verb::Replace) {
             "which of the selected rows wins a duplicate key depends on their order"
-        } else if inserts && seen.selected_rows && is_numbered() {
+        } else if selects_rows && is_numbered() {
             "which selected row gets which AUTO_INCREMENT value depends on their order"
         } else if !inserts && seen.ignore {
             "which rows IGNORE passes over depends on their order"
-        } else if seen.rand && (!inserts || seen.selected_rows || seen.subquery) {
+        } else if seen.rand && (!inserts || seen.selected_rows || seen.queries > 0) {
             "which row gets which value of RAND() depends on their order"
         } else if seen.gets_insert_id && seen.sets_insert_id {
             "it both sets and reads LAST_INSERT_ID(), which depends on the order of rows"

@@ -1,72 +1,59 @@
-//! The words that may stand before `(` in a statement that replays exactly.
+//! The functions and variables that make a statement give another result when it is replayed.
 //!
-//! Where a function is not built in, its name can be a stored function's, so those of one kind of server are listed
-//! apart. Left out are those that read a setting which the log lacks (WEEK, AES_ENCRYPT), the server's own tables
-//! (CONVERT_TZ), or rows in some order (GROUP_CONCAT, STDDEV).
+//! They are those for which the servers call a statement unsafe, and in MIXED format log its rows instead.
 
-use std::collections::HashMap;
-use std::sync::LazyLock;
+use crate::sql::lexer::{Kind, Scanner};
 
-use crate::model::Flavor;
+#[rustfmt::skip]
+const UNSAFE_FUNCTIONS: &[&str] = &[
+    "BINLOG_GTID_POS", "FOUND_ROWS", "GET_LOCK", "IS_FREE_LOCK", "IS_USED_LOCK", "LASTVAL", "LOAD_FILE",
+    "MASTER_GTID_WAIT", "MASTER_POS_WAIT", "NEXTVAL", "RANDOM_BYTES", "RELEASE_ALL_LOCKS", "RELEASE_LOCK", "ROWNUM",
+    "ROW_COUNT", "SESSION_USER", "SETVAL", "SLEEP", "SOURCE_POS_WAIT", "SYSDATE", "SYSTEM_USER", "SYS_GUID", "USER",
+    "UUID", "UUID_SHORT", "UUID_V4", "UUID_V7", "VERSION",
+];
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
-    /// A keyword: no call at all, and no column either.
-    Syntax,
-    Function,
-    FunctionOf(Flavor),
-    /// Built in only if the `(` touches it or sql_mode has IGNORE_SPACE.
-    Tight,
-    /// As `Tight`, and it folds a group of rows.
-    Aggregate,
+/// The session's variables whose values a statement is replayed with.
+#[rustfmt::skip]
+const LOGGED_VARIABLES: &[&str] = &[
+    "auto_increment_increment", "auto_increment_offset", "character_set_client", "character_set_connection",
+    "character_set_database", "character_set_server", "collation_connection", "collation_database", "collation_server",
+    "foreign_key_checks", "identity", "last_insert_id", "lc_time_names", "pseudo_thread_id", "sql_auto_is_null",
+    "sql_mode", "time_zone", "timestamp",
+];
+
+/// Why what begins at this token is unsafe, wherever in a statement or a stored program it stands.
+pub fn hazard(token: Scanner) -> Option<String> {
+    let why = match (token.kind, token.keyword(&mut [0; 32])) {
+        (Kind::SystemVariable, _) if !is_logged_variable(token.next()) => "it reads a system variable",
+        (Kind::Symbol(b'.'), _) if token.next().bytes().eq_ignore_ascii_case(b"NEXTVAL") => "it uses a sequence",
+        (_, b"NEXT" | b"PREVIOUS") if token.next().starts("VALUE FOR") => "it uses a sequence",
+        (_, b"CURRENT_USER" | b"CURRENT_ROLE") => "it depends on who runs it",
+        (_, b"LIMIT") if token.next().bytes() != b"0" || token.next().next().at(b',') => {
+            "which rows pass its LIMIT depends on their order"
+        }
+        (_, b"FETCH") if token.next().is_any(&["FIRST", "NEXT"]) && !token.next().next().is("FROM") => {
+            "which rows it fetches depends on their order"
+        }
+        (_, b"SKIP") if token.next().is("LOCKED") => "SKIP LOCKED depends on other sessions",
+        (Kind::Word, _) if token.is_any(UNSAFE_FUNCTIONS) && token.next().at(b'(') => {
+            let name = String::from_utf8_lossy(token.bytes()).to_uppercase();
+            return Some(format!("it calls {name}(), which would give another result now"));
+        }
+        _ => return None,
+    };
+    Some(why.to_owned())
 }
 
-const SYNTAX: &str = "ALL AND ANY AS BETWEEN BINARY BOTH BY CASE CHAR COLLATE CURRENT_DATE CURRENT_TIME \
-    CURRENT_TIMESTAMP DEC DECIMAL DEFAULT DISTINCT DISTINCTROW DIV DOUBLE ELSE EXISTS FALSE FLOAT FOR FROM HAVING \
-    HIGH_PRIORITY IN INTERVAL IS LEADING LIKE LOCALTIME LOCALTIMESTAMP MOD NOT NULL ON OR PARTITION REGEXP RLIKE ROW \
-    SOME STRAIGHT_JOIN THEN TO TRAILING TRUE USING UTC_DATE UTC_TIME UTC_TIMESTAMP VALUE VALUES VARCHAR WHEN WHERE XOR";
+/// `text` stands after `@@`.
+fn is_logged_variable(mut text: Scanner) -> bool {
+    let is = |text: Scanner, name: &str| text.bytes().eq_ignore_ascii_case(name.as_bytes());
+    if is(text, "session") || is(text, "local") {
+        text = text.next().next();
+    }
+    LOGGED_VARIABLES.iter().any(|name| is(text, name))
+}
 
-const TIGHT: &str =
-    "ADDDATE CAST CURDATE CURTIME DATE_ADD DATE_SUB EXTRACT MID NOW POSITION SUBDATE SUBSTR SUBSTRING TRIM";
-
-const AGGREGATES: &str = "AVG BIT_AND BIT_OR BIT_XOR COUNT MAX MIN SUM";
-
-const FUNCTIONS: &str = "ABS ACOS ADDTIME ASCII ASIN ATAN ATAN2 BIN BIT_COUNT BIT_LENGTH CEIL CEILING \
-    CHARACTER_LENGTH CHARSET CHAR_LENGTH COALESCE COERCIBILITY COLLATION CONCAT CONCAT_WS CONV CONVERT COS COT CRC32 \
-    DATABASE DATE DATEDIFF DATE_FORMAT DAY DAYNAME DAYOFMONTH DAYOFWEEK DAYOFYEAR DEGREES ELT EXP EXPORT_SET \
-    EXTRACTVALUE FIELD FIND_IN_SET FLOOR FORMAT FROM_BASE64 FROM_DAYS FROM_UNIXTIME GET_FORMAT GREATEST HEX HOUR IF \
-    IFNULL INET6_ATON INET6_NTOA INET_ATON INET_NTOA INSERT INSTR ISNULL IS_IPV4 IS_IPV4_COMPAT IS_IPV4_MAPPED \
-    IS_IPV6 JSON_ARRAY JSON_ARRAY_APPEND JSON_ARRAY_INSERT JSON_CONTAINS JSON_CONTAINS_PATH JSON_DEPTH JSON_EXTRACT \
-    JSON_INSERT JSON_KEYS JSON_LENGTH JSON_MERGE JSON_MERGE_PATCH JSON_MERGE_PRESERVE JSON_OBJECT JSON_OVERLAPS \
-    JSON_PRETTY JSON_QUOTE JSON_REMOVE JSON_REPLACE JSON_SEARCH JSON_SET JSON_TYPE JSON_UNQUOTE JSON_VALID JSON_VALUE \
-    LAST_DAY LCASE LEAST LEFT LENGTH LN LOCATE LOG LOG10 LOG2 LOWER LPAD LTRIM MAKEDATE MAKETIME MAKE_SET MBRCONTAINS \
-    MBRINTERSECTS MBRWITHIN MD5 MICROSECOND MINUTE MONTH MONTHNAME NAME_CONST NULLIF OCT OCTET_LENGTH ORD PERIOD_ADD \
-    PERIOD_DIFF PI POW POWER QUARTER QUOTE RADIANS REGEXP_INSTR REGEXP_REPLACE REGEXP_SUBSTR REPEAT REPLACE REVERSE \
-    RIGHT ROUND RPAD RTRIM SCHEMA SECOND SEC_TO_TIME SHA SHA1 SHA2 SIGN SIN SOUNDEX SPACE SQRT STRCMP STR_TO_DATE \
-    ST_AREA ST_ASBINARY ST_ASGEOJSON ST_ASTEXT ST_ASWKB ST_ASWKT ST_CONTAINS ST_DISTANCE ST_DISTANCE_SPHERE \
-    ST_ENVELOPE ST_EQUALS ST_GEOMETRYFROMTEXT ST_GEOMETRYFROMWKB ST_GEOMFROMGEOJSON ST_GEOMFROMTEXT ST_GEOMFROMWKB \
-    ST_INTERSECTS ST_LENGTH ST_LINEFROMTEXT ST_LINESTRINGFROMTEXT ST_POINTFROMTEXT ST_POINTFROMWKB ST_POLYFROMTEXT \
-    ST_POLYGONFROMTEXT ST_SRID ST_WITHIN ST_X ST_Y SUBSTRING_INDEX SUBTIME TAN TIME TIMEDIFF TIMESTAMP TIMESTAMPADD \
-    TIMESTAMPDIFF TIME_FORMAT TIME_TO_SEC TO_BASE64 TO_DAYS TO_SECONDS TRUNCATE UCASE UNCOMPRESS UNCOMPRESSED_LENGTH \
-    UNHEX UNIX_TIMESTAMP UPDATEXML UPPER WEEKDAY WEEKOFYEAR YEAR YEARWEEK";
-
-const MYSQL: &str = "BIN_TO_UUID IS_UUID REGEXP_LIKE ST_LATITUDE ST_LONGITUDE UUID_TO_BIN";
-
-const MARIADB: &str = "ASTEXT CHR COLUMN_ADD COLUMN_CREATE COLUMN_DELETE COLUMN_EXISTS COLUMN_GET COLUMN_JSON \
-    COLUMN_LIST GEOMFROMTEXT GEOMFROMWKB JSON_COMPACT JSON_DETAILED JSON_EXISTS JSON_LOOSE JSON_QUERY LENGTHB NVL NVL2";
-
-/// `word` is in upper case.
-pub fn role(word: &[u8]) -> Option<Role> {
-    static ROLES: LazyLock<HashMap<&[u8], Role>> = LazyLock::new(|| {
-        let lists = [
-            (SYNTAX, Role::Syntax),
-            (FUNCTIONS, Role::Function),
-            (MYSQL, Role::FunctionOf(Flavor::MySql)),
-            (MARIADB, Role::FunctionOf(Flavor::MariaDb)),
-            (TIGHT, Role::Tight),
-            (AGGREGATES, Role::Aggregate),
-        ];
-        lists.iter().flat_map(|&(list, role)| list.split(' ').map(move |word| (word.as_bytes(), role))).collect()
-    });
-    ROLES.get(word).copied()
+/// Whether the word, in upper case, folds a group of rows into one value.
+pub fn is_aggregate(word: &[u8]) -> bool {
+    matches!(word, b"AVG" | b"BIT_AND" | b"BIT_OR" | b"BIT_XOR" | b"COUNT" | b"MAX" | b"MIN" | b"SUM")
 }

@@ -7,14 +7,18 @@ mod alter;
 mod columns;
 mod dml;
 mod functions;
-mod grouping;
 mod objects;
+mod program;
 mod reread;
 #[cfg(test)]
 mod tests;
 
 pub use columns::{ColumnChange, Filling, TimeUse, is_zoned_function, time_use, words};
-pub use reread::{fills_by_chance, narrowed, replaces_schema, schema_defaults, tidb_type};
+pub use dml::{Dml, Verbs};
+pub use program::{Body, program};
+pub use reread::{
+    fills_by_chance, has_random_default, is_random, narrowed, replaces_schema, schema_defaults, tidb_type,
+};
 
 use super::charset::Charset;
 use super::lexer::{Kind, Scanner, Syntax};
@@ -28,17 +32,35 @@ pub enum Logged {
     /// EXISTS and ALTER VIEW all set the action's one flag, which then says that the object may have existed.
     Ddl(Statement),
     /// CREATE TRIGGER has its table; DROP TRIGGER has none. `name` is the trigger's schema and name.
-    Trigger { name: TableName, table: Option<TableName> },
+    Trigger {
+        name: TableName,
+        table: Option<TableName>,
+    },
     /// CREATE, ALTER or DROP of a procedure, function, package or library; or, with `scheduled`, of an event.
-    Program { schema: String, scheduled: bool },
+    Program {
+        schema: String,
+        scheduled: bool,
+    },
     /// Something server-wide, whose text may hold secrets. `what` is only its leading keywords, such as "CREATE USER";
     /// `account` is true for users, roles and grants.
-    Global { what: String, account: bool },
+    Global {
+        what: String,
+        account: bool,
+    },
     /// Changes no row and no definition.
     Harmless,
-    /// A statement-format change. `inexact` says why replaying it might not give the source's rows; `writes_any`
-    /// says that it may call a stored function, and so write tables that are not listed.
-    Dml { writes: Vec<TableName>, reads: Vec<TableName>, inexact: Option<String>, writes_any: bool },
+    /// A tablespace or a spatial reference system: it is server-wide, and tables can name it.
+    Shared,
+    /// A statement-format change.
+    Dml(Dml),
+    /// A CREATE TABLE that was logged with the query that fills it, in place of the rows.
+    CreateSelect(Statement, Dml),
+    /// The table is the one that the `Dml` writes. `keeps_existing` is for IF NOT EXISTS.
+    CreateTemporary {
+        dml: Dml,
+        keeps_existing: bool,
+    },
+    DropTemporary(Vec<TableName>),
     /// Why it is not understood.
     Unknown(String),
 }
@@ -65,8 +87,9 @@ pub fn classify(query: &Query) -> Logged {
     if flavor.is_none() && memchr::memchr_iter(b'!', &query.sql).any(|at| query.sql[..at].ends_with(b"/*M")) {
         logged = either(logged, read(Syntax { skips_mariadb_comments: true, ..syntax }));
     }
-    if has_mode(query, "ORACLE") && has_expressions(&logged) {
-        return Logged::Unknown("it ran with sql_mode ORACLE, which has another grammar".to_owned());
+    if let Logged::Dml(dml) = &mut logged {
+        // Compound statements have another grammar there.
+        dml.is_plain &= !has_mode(query, "ORACLE");
     }
     logged
 }
@@ -83,25 +106,16 @@ fn has_mode(query: &Query, mode: &str) -> bool {
     query.context.sql_mode.contains(&mode)
 }
 
-fn has_expressions(logged: &Logged) -> bool {
-    match logged {
-        Logged::Ddl(Statement { action, .. }) => {
-            matches!(action, Action::CreateTable { .. } | Action::CreateView { .. } | Action::Alter { .. })
-        }
-        other => matches!(other, Logged::Dml { .. }),
-    }
-}
-
 /// If a query does not show which kind of server logged it, both readings of `/*M! */` must name the same things.
 fn either(mariadb: Logged, mysql: Logged) -> Logged {
     let agree = match (&mariadb, &mysql) {
         // MySQL would not have logged it.
         (_, Logged::Unknown(_) | Logged::Harmless) | (Logged::Unknown(_), _) => true,
         (Logged::Ddl(one), Logged::Ddl(other)) => one.tables() == other.tables(),
-        (
-            Logged::Dml { writes, reads, inexact, .. },
-            Logged::Dml { writes: other_writes, reads: other_reads, inexact: other_inexact, .. },
-        ) => (writes, reads) == (other_writes, other_reads) && (inexact.is_some() || other_inexact.is_none()),
+        (Logged::Dml(one), Logged::Dml(other)) => {
+            (&one.writes, &one.reads) == (&other.writes, &other.reads)
+                && (one.inexact.is_some() || other.inexact.is_none())
+        }
         (one, other) => one == other,
     };
     if agree { mariadb } else { Logged::Unknown("what it changes depends on a /*M! comment".to_owned()) }
@@ -109,6 +123,7 @@ fn either(mariadb: Logged, mysql: Logged) -> Logged {
 
 fn statement(query: &Query, mut text: Scanner) -> Result<Logged, String> {
     let mut doubt = None;
+    let has_prefix = text.is_any(&["SET", "ANALYZE"]);
     while text.eat("SET STATEMENT") {
         let mut setting = text;
         text.pass("FOR")?;
@@ -120,12 +135,14 @@ fn statement(query: &Query, mut text: Scanner) -> Result<Logged, String> {
             setting.advance();
         }
     }
+    let change = |text| {
+        let dml = dml::classify(query, text, doubt)?;
+        Ok(Logged::Dml(Dml { is_plain: dml.is_plain && !has_prefix, ..dml }))
+    };
     let first = text;
     let global = |what: &str, account| Ok(Logged::Global { what: what.to_owned(), account });
     match first.keyword(&mut [0; 32]) {
-        b"INSERT" | b"REPLACE" | b"UPDATE" | b"DELETE" | b"WITH" | b"SELECT" | b"DO" | b"CALL" => {
-            dml::classify(query, text, doubt)
-        }
+        b"INSERT" | b"REPLACE" | b"UPDATE" | b"DELETE" | b"WITH" | b"SELECT" | b"DO" => change(text),
         b"CREATE" | b"ALTER" | b"DROP" | b"RENAME" | b"TRUNCATE" => objects::classify(query, text),
         b"GRANT" => global("GRANT", true),
         b"REVOKE" => global("REVOKE", true),
@@ -144,13 +161,18 @@ fn statement(query: &Query, mut text: Scanner) -> Result<Logged, String> {
             if text.eat("FORMAT") && text.eat_symbol(b'=') {
                 text.advance();
             }
-            dml::classify(query, text, doubt)
+            change(text)
         }
         b"OPTIMIZE" | b"REPAIR" | b"FLUSH" => harmless(text),
         b"LOAD" => {
             text.pass("INTO TABLE")?;
             let inexact = Some("it loads a file".to_owned());
-            Ok(Logged::Dml { writes: vec![text.table(&query.schema)?], reads: Vec::new(), inexact, writes_any: false })
+            Ok(Logged::Dml(Dml {
+                writes: vec![text.table(&query.schema)?],
+                verbs: Verbs::ALL,
+                inexact,
+                ..Dml::default()
+            }))
         }
         b"BEGIN" | b"START" | b"COMMIT" | b"ROLLBACK" | b"SAVEPOINT" | b"RELEASE" | b"XA" => {
             Err("it controls a transaction".to_owned())

@@ -1,16 +1,12 @@
 //! CREATE, ALTER, DROP, RENAME and TRUNCATE. A stored program is read only up to its name, so its body may hold anything.
 
-use super::{Logged, alter, dml, harmless};
+use super::{Dml, Logged, alter, dml, harmless};
 use crate::model::TableName;
 use crate::model::binlog::Query;
 use crate::sql::lexer::{Kind, Scanner, resolve};
 use crate::sql::{Action, Clause, Statement, distinct};
 
-#[rustfmt::skip]
-const SERVER_WIDE: &[&str] = &[
-    "SERVER", "TABLESPACE", "UNDO TABLESPACE", "LOGFILE GROUP", "RESOURCE GROUP", "INSTANCE",
-    "SPATIAL REFERENCE SYSTEM",
-];
+const SERVER_WIDE: &[&str] = &["SERVER", "UNDO TABLESPACE", "LOGFILE GROUP", "RESOURCE GROUP", "INSTANCE"];
 const VIEW: &[&str] = &["VIEW", "JSON DUALITY VIEW", "JSON RELATIONAL DUALITY VIEW"];
 const CONDITIONS: &[&str] = &["IF EXISTS", "IF NOT EXISTS"];
 
@@ -29,6 +25,9 @@ pub fn classify(query: &Query, mut text: Scanner) -> Result<Logged, String> {
     let global = |object: &str, account| Ok(Logged::Global { what: format!("{verb} {object}"), account });
     if let Some(object) = text.eat_any(&["USER", "ROLE"]) {
         return global(object, true);
+    }
+    if text.eat_any(&["TABLESPACE", "SPATIAL REFERENCE SYSTEM"]).is_some() {
+        return harmless(text).map(|_| Logged::Shared);
     }
     if let Some(object) = text.eat_any(SERVER_WIDE) {
         return global(object, false);
@@ -56,18 +55,19 @@ pub fn classify(query: &Query, mut text: Scanner) -> Result<Logged, String> {
     let object = object.or_else(|| text.eat_any(VIEW).map(|_| "VIEW")).unwrap_or_default();
     let may_exist = text.eat_any(CONDITIONS).is_some() || replaces;
     Ok(ddl(match (verb, object) {
-        ("DROP", _) if temporary => return harmless(text),
+        ("DROP", _) if temporary => return list(text, |text| text.table(schema)).map(Logged::DropTemporary),
         ("CREATE", "TABLE" | "SEQUENCE") => {
             let name = text.table(schema)?;
-            let (reads, selects) = definition(query, text, &name)?;
-            if temporary || selects {
-                let why = match temporary {
-                    true => "it creates a temporary table, which lives in one session of the source",
-                    false => "CREATE TABLE ... SELECT was logged without its rows",
-                };
-                return Ok(Logged::Dml { writes: vec![name], reads, inexact: Some(why.to_owned()), writes_any: false });
+            let (reads, filling) = definition(query, text, &name)?;
+            if temporary {
+                let dml = Dml { writes: vec![name], reads, ..filling.unwrap_or_default() };
+                return Ok(Logged::CreateTemporary { dml, keeps_existing: may_exist && !replaces });
             }
-            Action::CreateTable { name, if_not_exists: may_exist, reads }
+            let action = Action::CreateTable { name, if_not_exists: may_exist, reads };
+            match filling {
+                Some(dml) => return Ok(Logged::CreateSelect(Statement { sql: query.sql.clone(), action }, dml)),
+                None => action,
+            }
         }
         ("ALTER", "TABLE") => {
             let table = text.table(schema)?;
@@ -123,7 +123,7 @@ pub fn classify(query: &Query, mut text: Scanner) -> Result<Logged, String> {
 }
 
 /// Steps over what can stand between the verb and the kind of object.
-fn skip_attributes(text: &mut Scanner) {
+pub fn skip_attributes(text: &mut Scanner) {
     loop {
         if text.eat_any(&["ALGORITHM", "DEFINER", "SQL SECURITY"]).is_some() {
             text.eat_symbol(b'=');
@@ -177,16 +177,18 @@ fn is_schema_option(text: Scanner) -> bool {
     text.is_any(RESERVED) || (text.is_any(UNRESERVED) && !option_follows)
 }
 
-/// The tables that a new table's definition needs, and whether a query fills it.
-fn definition(query: &Query, mut text: Scanner, table: &TableName) -> Result<(Vec<TableName>, bool), String> {
+/// The tables that a new table's definition needs, and the query that fills it.
+fn definition(query: &Query, mut text: Scanner, table: &TableName) -> Result<(Vec<TableName>, Option<Dml>), String> {
     let mut like = text;
     like.eat_symbol(b'(');
     let mut reads = if like.eat("LIKE") { vec![like.table(&query.schema)?] } else { Vec::new() };
     // The token that opened the outermost parentheses, where a query that is found inside them begins.
     let (mut outermost, mut depth) = (text, 0usize);
+    let mut settles_duplicates = false;
     while !text.is_over() {
         if depth == 0 {
             outermost = text;
+            settles_duplicates |= text.is_any(&["IGNORE", "REPLACE"]);
         }
         if text.eat("REFERENCES") {
             // A parent without a schema is in the child's schema, not the session's.
@@ -197,8 +199,9 @@ fn definition(query: &Query, mut text: Scanner, table: &TableName) -> Result<(Ve
             reads.push(text.next().next().table(&query.schema)?);
             text.advance();
         } else if dml::starts_query(text) && !text.starts("VALUES LESS") && !text.starts("VALUES IN") {
-            reads.extend(dml::sources(query, outermost)?);
-            return Ok((distinct(reads), true));
+            let filling = dml::filling(query, outermost, settles_duplicates)?;
+            reads.extend(filling.reads.iter().cloned());
+            return Ok((distinct(reads), Some(filling)));
         } else {
             match text.kind {
                 Kind::Symbol(b'(') => depth += 1,
@@ -211,5 +214,5 @@ fn definition(query: &Query, mut text: Scanner, table: &TableName) -> Result<(Ve
     if depth > 0 {
         return Err(text.expected("`)`"));
     }
-    text.expect_end().map(|()| (distinct(reads), false))
+    text.expect_end().map(|()| (distinct(reads), None))
 }

@@ -2,6 +2,7 @@
 //!
 //! Those read the same under every sql_mode and character set, so the query's context is not needed.
 
+use super::functions::hazard;
 use super::objects::skip_wait;
 use crate::model::TableName;
 use crate::sql::lexer::{Kind, Scanner, Syntax};
@@ -37,26 +38,50 @@ pub fn narrowed(statement: &Statement, keep: &dyn Fn(usize, &TableName) -> bool)
 /// Whether it adds a column to a table and fills it with values that a second run would not give. MariaDB logs only
 /// the text of such a statement, even in row format.
 pub fn fills_by_chance(statement: &Statement) -> bool {
-    #[rustfmt::skip]
-    const CALLS: &[&str] = &[
-        "UUID", "UUID_SHORT", "UUID_V4", "UUID_V7", "SYS_GUID", "RAND", "RANDOM_BYTES", "SYSDATE", "NEXTVAL", "NEXT",
-        "CONNECTION_ID", "USER", "SESSION_USER", "SYSTEM_USER",
-    ];
+    matches!(statement.action, Action::Alter { .. }) && gives_random_default(statement, &["ADD"])
+}
+
+/// Whether it leaves a column with a default that a second run would not give.
+pub fn has_random_default(statement: &Statement) -> bool {
+    gives_random_default(statement, &["CREATE", "ADD", "ALTER", "CHANGE", "MODIFY"])
+}
+
+/// Only the clauses that begin with one of the `verbs` count.
+fn gives_random_default(statement: &Statement, verbs: &[&str]) -> bool {
     let mut text = Scanner::new(&statement.sql, Syntax::default());
-    let (mut adds, mut in_default) = (false, false);
-    while matches!(statement.action, Action::Alter { .. }) && !text.is_over() {
-        if text.is_any(&["ADD", "ALTER", "CHANGE", "MODIFY"]) {
-            (adds, in_default) = (text.is("ADD"), false);
+    let mut counts = false;
+    while !text.is_over() {
+        if text.is_any(&["CREATE", "ADD", "ALTER", "CHANGE", "MODIFY"]) {
+            counts = text.is_any(verbs);
         }
-        in_default |= adds && text.is("DEFAULT");
-        if in_default && matches!(text.kind, Kind::Variable | Kind::SystemVariable) {
+        if !text.eat("DEFAULT") {
+            text.advance();
+            continue;
+        }
+        let (first, mut end) = (text, text);
+        end.skip();
+        while end.at(b'(') {
+            end.skip();
+        }
+        if counts && is_random_between(first, end.range().start) {
             return true;
         }
-        let may_call = in_default && text.is_any(CALLS);
+    }
+    false
+}
+
+/// Whether a column's default, as the catalogue gives it, would have another value in a second run.
+pub fn is_random(default: &str) -> bool {
+    is_random_between(Scanner::new(default.as_bytes(), Syntax::default()), default.len())
+}
+
+fn is_random_between(mut text: Scanner, end: usize) -> bool {
+    while !text.is_over() && text.range().start < end {
+        let is_call = text.is_any(&["RAND", "CONNECTION_ID"]) && text.next().at(b'(');
+        if is_call || text.kind == Kind::Variable || hazard(text).is_some() {
+            return true;
+        }
         text.advance();
-        if may_call && (text.at(b'(') || text.is("VALUE")) {
-            return true;
-        }
     }
     false
 }

@@ -43,9 +43,13 @@ fn summary(query: &Query) -> String {
         Logged::Program { schema, scheduled } => format!("{} {schema}", if scheduled { "event" } else { "program" }),
         Logged::Global { what, account } => format!("{} {what}", if account { "account" } else { "global" }),
         Logged::Harmless => "harmless".to_owned(),
-        Logged::Dml { writes, reads, inexact, .. } => {
-            line(if inexact.is_some() { "inexact" } else { "exact" }, &writes, &reads)
+        Logged::Shared => "shared".to_owned(),
+        Logged::Dml(dml) => line(if dml.inexact.is_some() { "inexact" } else { "exact" }, &dml.writes, &dml.reads),
+        Logged::CreateSelect(statement, dml) => {
+            line(if dml.inexact.is_some() { "inexact" } else { "filled" }, &statement.tables(), &dml.reads)
         }
+        Logged::CreateTemporary { dml, .. } => line("temporary", &dml.writes, &dml.reads),
+        Logged::DropTemporary(names) => line("temporary", &names, &[]),
         Logged::Unknown(_) => "unknown".to_owned(),
     }
 }
@@ -89,13 +93,14 @@ fn sql_mode_and_character_set_decide_where_tokens_end() {
         (b"DELETE FROM t WHERE a IN (SELECT a FROM\xa0u)", &[], 9, "unknown"),
         (b"DROP TABLE caf\xc3\xa9", &[], 2304, "ddl café"),
         (b"DROP TABLE caf\xe9", &[], 45, "unknown"),
-        (b"DROP TABLE `\xc4\xe3`", &[], 28, "unknown"),
-        (b"ALTER TABLE t RENAME `\xc4\xe3`", &[], 28, "unknown"),
+        (b"DROP TABLE `\xc4\xe3`", &[], 28, "ddl 你"),
+        (b"DROP TABLE `\xe4\xe0`", &[], 51, "ddl да"),
+        (b"ALTER TABLE t RENAME `\xc4\xe3`", &[], 32, "unknown"),
         (b"ALTER TABLE t ADD `\x95\x60` INT, ADD \x95\x5c INT, RENAME u", &[], 28, "ddl t u"),
         (b"INSERT INTO t VALUES ('\x81\x30\x81\x30', _binary'\xff\xfe')", &[], 248, "exact t"),
         (b"DROP TABLE t", &[], 10, "unknown"),
         (b"DROP TABLE [t]", &["MSSQL"], 45, "unknown"),
-        (b"INSERT INTO t VALUES (s.nextval)", &["ORACLE"], 45, "unknown"),
+        (b"INSERT INTO t VALUES (s.nextval)", &["ORACLE"], 45, "inexact t"),
         (b"TRUNCATE t", &["ORACLE"], 45, "ddl t"),
         (br#"CREATE DEFINER="u"@"%" PACKAGE BODY "p" AS x INT; END"#, &["ORACLE", "ANSI_QUOTES"], 45, "program db"),
     ];
@@ -125,9 +130,8 @@ fn a_logged_insert_id_makes_only_selected_rows_inexact() {
 #[test]
 fn what_only_one_kind_of_server_has_counts_only_in_its_log() {
     for (sql, wanted) in [
-        ("UPDATE t SET a=UUID_TO_BIN(b)", ["exact t", "inexact t", "inexact t"]),
-        ("UPDATE t SET a=NVL(b, 1)", ["inexact t", "exact t", "inexact t"]),
         ("DROP TABLE t /*M!100100 , u */", ["ddl t", "ddl t u", "unknown"]),
+        ("DELETE FROM t /*M! LIMIT 1 */", ["exact t", "inexact t", "inexact t"]),
     ] {
         let [mut mysql, mut mariadb, older] = [sql; 3].map(plain);
         mysql.context.collations.push(("default_collation_for_utf8mb4", 255));
@@ -190,11 +194,35 @@ fn a_narrowed_list_keeps_its_condition() {
 }
 
 #[test]
+fn a_program_names_all_that_it_may_touch_and_tells_what_it_writes() {
+    let sql = "CREATE DEFINER=`a`@`%` TRIGGER g AFTER DELETE ON t FOR EACH ROW BEGIN \
+               INSERT IGNORE INTO user (a) VALUES (REPLACE(OLD.a, 'x', 'y')) ON DUPLICATE KEY UPDATE a = f(); \
+               SELECT 1 INTO @a FROM Seen FOR UPDATE; UPDATE o.total SET n = 1; DELETE FROM gone WHERE b; END";
+    let program = program(&plain(sql)).unwrap();
+    let body = program.body.unwrap();
+    let written = |schema, table| body.writes.get(&TableName::new(schema, table)).copied();
+    assert_eq!((program.name.table.as_str(), program.fires_on, &body.inexact), ("g", Verbs::of(b"DELETE"), &None));
+    assert_eq!(written("db", "user"), Some(Verbs::of(b"INSERT").with(Verbs::of(b"UPDATE"))));
+    assert_eq!(
+        [written("o", "total"), written("db", "gone")],
+        [b"UPDATE", b"DELETE"].map(|verb| Some(Verbs::of(verb)))
+    );
+    assert!(
+        ["seen", "f"]
+            .iter()
+            .all(|name| body.names.contains(&TableName::new("db", *name)) && written("db", name).is_none())
+    );
+    assert!(Body::read(b"SET NEW.a = uuid()", "db", "").inexact.is_some());
+    assert!(Body::read(b"", "db", "").is_hidden && Body::read(b"SET @a = 'open", "db", "").is_hidden);
+}
+
+#[test]
 fn no_reason_quotes_a_value() {
-    for sql in ["hunter2", "SET @a='hunter2'", "UPDATE t SET a=f('hunter2')", "CREATE 'hunter2'", "DROP TABLE 'hunter2"]
+    for sql in
+        ["hunter2", "SET @a='hunter2'", "UPDATE t SET a=SLEEP('hunter2')", "CREATE 'hunter2'", "DROP TABLE 'hunter2"]
     {
         let logged = classify(&plain(sql));
-        assert!(matches!(logged, Logged::Unknown(_) | Logged::Dml { inexact: Some(_), .. }), "{sql}");
+        assert!(matches!(logged, Logged::Unknown(_) | Logged::Dml(Dml { inexact: Some(_), .. })), "{sql}");
         assert!(!format!("{logged:?}").contains("hunter2"), "{sql}");
     }
 }
@@ -248,6 +276,7 @@ proptest! {
             "b", "FROM", &read.quoted(), ")",
         ];
         let query = query(words.join(gap), if escapes { &[] } else { &["NO_BACKSLASH_ESCAPES"] }, 45);
-        prop_assert_eq!(classify(&query), Logged::Dml { writes: vec![written], reads: vec![read], inexact: None, writes_any: false });
+        let (writes, reads) = (vec![written], vec![read]);
+        prop_assert_eq!(classify(&query), Logged::Dml(Dml { writes, reads, verbs: Verbs::of(b"UPDATE"), is_plain: true, ..Dml::default() }));
     }
 }

@@ -74,13 +74,21 @@ pub struct History<'a> {
     pub places: BTreeMap<TableName, usize>,
     /// By the name at the point that the walk has reached. `None` for a table that is dropped later.
     fates: HashMap<TableName, Option<Fate>>,
-    /// The last DDL that the operator has replaced by statements of their own.
-    replaced_at: Moment,
+    /// The last moment at which any table may have changed unseen: by the operator's statement in place of a DDL, or by
+    /// a program that a statement set off.
+    all_doubted_until: Moment,
 }
 
 impl<'a> History<'a> {
     pub fn new(snapshot: &'a SchemaSnapshot, spelling: Spelling) -> Self {
-        Self { snapshot, spelling, tracks: Vec::new(), places: BTreeMap::new(), fates: HashMap::new(), replaced_at: 0 }
+        Self {
+            snapshot,
+            spelling,
+            tracks: Vec::new(),
+            places: BTreeMap::new(),
+            fates: HashMap::new(),
+            all_doubted_until: 0,
+        }
     }
 
     fn fate(&mut self, name: &TableName) -> Option<Fate> {
@@ -90,13 +98,15 @@ impl<'a> History<'a> {
         }
         let table = self.snapshot.catalog.table(&name).filter(|table| !table.is_view).cloned();
         let columns = table.as_deref().map(Columns::of).unwrap_or_default();
-        let fate = Fate { track: self.tracks.len(), rows: Survival::Kept(Arc::new(columns)) };
+        let is_versioned = table.as_ref().is_some_and(|table| table.is_versioned);
+        let rows = if is_versioned { Survival::Lost(why::VERSIONED) } else { Survival::Kept(Arc::new(columns)) };
+        let fate = Fate { track: self.tracks.len(), rows };
         self.places.insert(name.clone(), fate.track);
         self.tracks.push(Track {
             name: name.clone(),
             always_logged: vec![true; table.as_ref().map_or(0, |table| table.columns.len())],
             table,
-            doubted_until: self.replaced_at,
+            doubted_until: self.all_doubted_until,
             redefined_at: 0,
             unlinked_at: 0,
             emptied_by: None,
@@ -119,8 +129,18 @@ impl<'a> History<'a> {
         }
     }
 
+    fn doubt_all(&mut self, until: Moment) {
+        if self.all_doubted_until < until {
+            self.all_doubted_until = until;
+            self.tracks.iter_mut().for_each(|track| track.doubted_until = track.doubted_until.max(until));
+        }
+    }
+
     /// Takes in a slice's rows, and returns the fate of each table that it writes.
     pub fn pass_rows(&mut self, slice: &Slice, has_gaps: impl Fn(&TableName) -> bool) -> HashMap<TableName, Fate> {
+        if slice.has_effects {
+            self.doubt_all(moment(slice.end.transactions, u64::MAX));
+        }
         let mut fates = HashMap::new();
         for (name, usage) in slice.written() {
             let Some(mut fate) = self.fate(name) else { continue };
@@ -129,6 +149,11 @@ impl<'a> History<'a> {
             track.has_gaps |= usage.is_tainted || has_gaps(name);
             match (&fate.rows, &track.table) {
                 (Survival::Emptied, _) => {}
+                // It may be a view.
+                (_, None) if usage.shapes.is_empty() && slice.has_effects => {
+                    track.counts.add(Verification::unverifiable(usage.changes, why::STATEMENTS));
+                    fate.rows = Survival::Emptied;
+                }
                 (Survival::Lost(reason), _) => track.counts.add(Verification::unverifiable(usage.changes, reason)),
                 (Survival::Kept(columns), Some(table)) => {
                     for shape in &usage.shapes {
@@ -148,17 +173,16 @@ impl<'a> History<'a> {
     /// Undoes the step that has this place among all.
     pub fn pass_step(&mut self, place: usize, step: &BinlogStep) {
         let at = moment(step.number, 0);
-        if step.treatment == Treatment::Replace && self.replaced_at == 0 {
-            self.replaced_at = at;
-            self.tracks.iter_mut().for_each(|track| track.doubted_until = track.doubted_until.max(at));
+        if step.treatment == Treatment::Replace {
+            self.doubt_all(at);
         }
         let Some(action) = step.action() else { return };
         for name in step.names.iter().filter(|name| !name.is_schema()) {
             let Some(fate) = self.fate(name) else { continue };
             let track = &mut self.tracks[fate.track];
             track.redefined_at = track.redefined_at.max(at);
-            // One who skips a DDL may have done its work by hand.
-            if step.treatment == Treatment::Skip {
+            // One who skips a DDL may have done its work by hand. The log lacks the rows that a query put there.
+            if step.treatment == Treatment::Skip || step.source.is_some() {
                 track.doubted_until = track.doubted_until.max(at);
             }
         }

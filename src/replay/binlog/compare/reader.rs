@@ -23,7 +23,7 @@ use crate::replay::binlog::skips::Skips;
 use crate::replay::rows::sort::entry::{self, Fields, KEYLESS, PUTS, REMOVES};
 use crate::replay::rows::sort::{SortedRun, Sorter};
 use crate::replay::verify::why;
-use crate::sql::{self, Logged};
+use crate::sql::{self, Dml, Logged};
 use crate::target::Spelling;
 use crate::target::catalog::Table;
 use crate::target::column::Kind;
@@ -220,14 +220,10 @@ impl TransactionSink for TrackSink<'_> {
 
     fn query(&mut self, query: &Query) -> Result<()> {
         self.event.1 += 1;
-        let Logged::Dml { writes, writes_any, .. } = sql::classify(query) else { return Ok(()) };
+        let Logged::Dml(Dml { writes, .. }) = sql::classify(query) else { return Ok(()) };
         let Reader { subjects, cascades, spelling, .. } = &mut *self.reader;
         let at = moment(self.event.0, self.event.1);
-        let mut names: Vec<TableName> = writes.iter().map(|name| spelling.of(name)).collect();
-        if writes_any || names.is_empty() {
-            names.extend(self.fates.keys().cloned());
-        }
-        for name in names {
+        for name in writes.iter().map(|name| spelling.of(name)) {
             let Some(fate) = self.fates.get(&name) else {
                 cascades.note_blind(&name, at);
                 continue;

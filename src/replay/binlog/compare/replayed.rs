@@ -251,7 +251,7 @@ pub async fn compare_steps(replayed: Replayed<'_>, compared: &Compared, session:
             }
             Object::Trigger { name, table } => programs.follow_trigger(place, name, table.as_ref(), sql),
             Object::Program { schema, .. } => programs.follow_routine(place, schema, sql),
-            Object::Account(_) | Object::Unknown(_) => expected.forget(place, &[]),
+            Object::Account(_) | Object::Shared | Object::Unknown(_) => expected.forget(place, &[]),
         }
     }
     let mut verdicts = expected.verdicts(&replayed.snapshot.catalog, session).await?;

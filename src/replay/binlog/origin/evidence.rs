@@ -6,9 +6,6 @@
 //! counter nor an empty table is enough alone.
 
 use std::collections::{BTreeMap, HashSet};
-use std::sync::LazyLock;
-
-use regex::bytes::Regex;
 
 use crate::error::{Code, Error, Result};
 use crate::ledger::bookmark::Bookmark;
@@ -20,18 +17,13 @@ use crate::replay::binlog::schema_snapshot::SchemaSnapshot;
 use crate::replay::binlog::slice::{Slice, Usage};
 use crate::replay::ddl_step::{DdlStep, Treatment};
 use crate::replay::job::{Findings, Job};
-use crate::sql::Action;
+use crate::sql::{Action, Verbs};
 use crate::target::catalog::Table;
 use crate::target::{Session, objects};
 
 const DOING: &str = "checking that the target is at the start";
 /// More ids than rollbacks are likely to use up on a table that has no row yet.
 const MANY_IDS: u64 = 100;
-
-static VERB: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"(?is-u)^(?:\s|/\*[^!M].*?\*/|(?:#|--\s)[^\n]*\n)*(?:(INSERT)|(UPDATE)|(DELETE))\b")
-        .expect("a valid pattern")
-});
 
 /// What the first changes to a table show of the rows that it had before them.
 #[derive(Clone, Copy, Debug, Default)]
@@ -53,17 +45,20 @@ impl Opening {
         Self { may_add, may_remove: verb == Verb::Delete, needs_row: !may_add, ..Self::default() }
     }
 
-    pub fn of_statement(query: &Query) -> Self {
+    pub fn of_statement(query: &Query, verbs: Verbs) -> Self {
         let id = query.context.settings.iter().find(|(name, _)| *name == "insert_id");
-        let first_id = id.and_then(|(_, id)| id.parse().ok());
-        let verb = VERB.captures(&query.sql);
-        let is = |group| verb.as_ref().is_some_and(|verb| verb.get(group).is_some());
-        match (is(1), is(2), is(3)) {
-            (true, ..) => Self { may_add: true, first_id, ..Self::default() },
-            (_, true, _) => Self { is_edited: true, ..Self::default() },
-            (.., true) => Self { is_edited: true, may_remove: true, ..Self::default() },
-            _ => Self { may_add: true, may_remove: true, ..Self::default() },
+        match (verbs.inserts, verbs.deletes) {
+            (true, false) => {
+                Self { may_add: true, first_id: id.and_then(|(_, id)| id.parse().ok()), ..Self::default() }
+            }
+            (true, true) => Self::unknown(),
+            (false, may_remove) => Self { is_edited: true, may_remove, ..Self::default() },
         }
+    }
+
+    /// For changes of which nothing is known.
+    pub fn unknown() -> Self {
+        Self { may_add: true, may_remove: true, ..Self::default() }
     }
 
     pub fn join(&mut self, later: Self) {

@@ -1,9 +1,8 @@
 //! The target's foreign keys, kept so that a question about one table does not go through all of them.
 
 use std::collections::btree_map::Values;
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::iter::Flatten;
-use std::sync::OnceLock;
 
 use crate::model::TableName;
 use crate::target::objects::{Effect, ForeignKey};
@@ -13,8 +12,6 @@ pub struct ForeignKeys {
     by_child: BTreeMap<TableName, Vec<ForeignKey>>,
     /// By their parent.
     children: BTreeMap<TableName, BTreeSet<TableName>>,
-    /// Tables that keys join have the same number. It is worked out when first needed after a change.
-    groups: OnceLock<HashMap<TableName, usize>>,
 }
 
 /// The names in the map that belong to a schema.
@@ -37,7 +34,6 @@ impl ForeignKeys {
     }
 
     pub fn add(&mut self, key: ForeignKey) {
-        self.groups.take();
         self.children.entry(key.parent.clone()).or_default().insert(key.child.clone());
         self.by_child.entry(key.child.clone()).or_default().push(key);
     }
@@ -48,7 +44,6 @@ impl ForeignKeys {
         if old.iter().all(|key| keys.contains(key)) && keys.iter().all(|key| old.contains(key)) {
             return;
         }
-        self.groups.take();
         for key in self.by_child.remove(child).into_iter().flatten() {
             let Some(siblings) = self.children.get_mut(&key.parent) else { continue };
             siblings.remove(child);
@@ -122,30 +117,5 @@ impl ForeignKeys {
             }
         }
         group.into_iter().cloned().collect()
-    }
-
-    /// Those of the `candidates` that are among `names`, or that keys join to one of them.
-    pub fn joined_among<'a>(
-        &self,
-        names: &BTreeSet<&TableName>,
-        candidates: impl Iterator<Item = &'a TableName>,
-    ) -> HashSet<&'a TableName> {
-        let (mut joined, others): (HashSet<_>, HashSet<_>) = candidates.partition(|name| names.contains(name));
-        if !names.is_empty() && !others.is_empty() {
-            let groups = self.groups.get_or_init(|| self.number_groups());
-            let wanted: HashSet<&usize> = names.iter().filter_map(|name| groups.get(*name)).collect();
-            joined.extend(others.into_iter().filter(|name| groups.get(*name).is_some_and(|own| wanted.contains(own))));
-        }
-        joined
-    }
-
-    fn number_groups(&self) -> HashMap<TableName, usize> {
-        let mut groups = HashMap::new();
-        for (number, parent) in self.parents().enumerate() {
-            if !groups.contains_key(parent) {
-                groups.extend(self.joined_to([parent].into_iter()).into_iter().map(|name| (name, number)));
-            }
-        }
-        groups
     }
 }

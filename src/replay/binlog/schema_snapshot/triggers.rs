@@ -60,6 +60,16 @@ impl Triggers {
         }
     }
 
+    pub fn rename_table(&mut self, from: &TableName, to: TableName) {
+        for name in self.by_table.get(from).cloned().into_iter().flatten() {
+            self.insert(name, to.clone());
+        }
+    }
+
+    pub fn of_table(&self, table: &TableName) -> impl Iterator<Item = &TableName> {
+        self.by_table.get(table).into_iter().flatten()
+    }
+
     pub fn tables(&self) -> TablesWithTriggers<'_> {
         TablesWithTriggers(self)
     }

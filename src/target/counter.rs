@@ -1,0 +1,80 @@
+//! Raises an AUTO_INCREMENT counter past ids whose rows came and went, and which folding therefore never wrote.
+
+use super::catalog::Table;
+use super::literal::quoted;
+use super::{Connection, Fault, Session};
+use crate::error::{Code, Error, Result};
+use crate::model::{Flavor, TableName, quote};
+
+/// A counter that must not give out `highest`, or anything below it.
+#[derive(Clone, Debug)]
+pub struct Counter {
+    pub table: TableName,
+    column: String,
+    highest: u64,
+}
+
+impl Counter {
+    /// `highest` gives the highest value that a column, by its name, has had.
+    pub fn of(table: &Table, highest: impl Fn(&str) -> u64) -> Option<Self> {
+        let column = table.columns.iter().find(|column| column.auto_increment)?.name.clone();
+        let counter = Self { table: table.name.clone(), highest: highest(&column), column };
+        (counter.highest > 0).then_some(counter)
+    }
+
+    fn doing(&self) -> String {
+        format!("raising the AUTO_INCREMENT counter of {}", self.table)
+    }
+
+    pub async fn is_behind(&self, session: &mut Session) -> Result<bool> {
+        let (doing, table) = (self.doing(), self.table.quoted());
+        if session.target.flavor == Flavor::TiDb {
+            // A definition there shows the end of the ids that a node has cached, and not the next one.
+            let sql = format!("SELECT MAX({}) FROM {table}", quote(&self.column));
+            return Ok(session.row(&doing, sql).await?.number(0).unwrap_or(0) < self.highest);
+        }
+        // MySQL caches what `information_schema` says for a day.
+        let definition = session.row(&doing, format!("SHOW CREATE TABLE {table}")).await?;
+        Ok(next_id(&definition.text(1)) < self.next())
+    }
+
+    fn next(&self) -> u64 {
+        self.highest.saturating_add(1)
+    }
+
+    /// Call it only if it `is_behind`, since the statement can also lower a counter.
+    pub async fn raise(&self, session: &mut Session) -> Result<()> {
+        let alter = format!("ALTER TABLE {} AUTO_INCREMENT = {}", self.table.quoted(), self.next());
+        match session.try_rows(&self.doing(), alter).await? {
+            Ok(_) => return Ok(()),
+            Err(fault) if !fault.is_denial() => return Err(fault.into_error(self.doing())),
+            Err(_) => {}
+        }
+        session.attempt(&self.doing(), |connection| Box::pin(self.clone().use_up(connection))).await?;
+        if session.target.flavor == Flavor::TiDb || !self.is_behind(session).await? {
+            return Ok(());
+        }
+        let user = quoted(&session.target.uri.login.user);
+        let next = format!(
+            "Have an administrator run GRANT ALTER ON {} TO {user}, then run the same job again.",
+            self.table.quoted()
+        );
+        Err(Error::new(Code::TargetDenied, format!("{}: this user may not alter the table", self.doing()), next))
+    }
+
+    /// An id stays used when its row is rolled back. Unlike an ALTER TABLE, that does not reach the target's replicas.
+    async fn use_up(self, connection: &mut Connection) -> Result<(), Fault> {
+        let (table, column) = (self.table.quoted(), quote(&self.column));
+        match connection.execute(format!("BEGIN; REPLACE INTO {table} ({column}) VALUES ({})", self.highest)).await {
+            Err(fault) if fault.is_transient() || fault.code().is_none() => Err(fault),
+            _ => connection.execute("ROLLBACK").await.map(drop),
+        }
+    }
+}
+
+/// The counter among the options in a table's definition. A server prints none that is 1.
+fn next_id(definition: &str) -> u64 {
+    let options = definition.rsplit_once("\n)").map_or("", |(_, options)| options);
+    let number = options.split_once(" AUTO_INCREMENT=").and_then(|(_, rest)| rest.split_whitespace().next());
+    number.and_then(|number| number.parse().ok()).unwrap_or(1)
+}

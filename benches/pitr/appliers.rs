@@ -1,18 +1,16 @@
-//! Three ways to bring one durable target from the dump to the end of the log. Each starts from a fresh restore, and
-//! one that runs to the end is checked by table checksums.
+//! Three ways to bring one target from the dump to the end of the log. Each starts from a fresh restore, runs to the end,
+//! and is checked by table checksums. The target does not sync its commits, as is usual during a restore.
 
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use redoubt_kit::{Db, Flavour, Process, Server, scratch_dir, wait_until};
+use redoubt_kit::{Flavour, Process, Server, scratch_dir, wait_until};
 
 use crate::Options;
 use crate::history::{History, checksums, count, table_list};
 
 pub struct Sample {
     pub seconds: f64,
-    /// Set if the run was stopped early, so that its time is worked out.
-    pub share_done: Option<f64>,
     pub peak_rss_bytes: Option<u64>,
 }
 
@@ -23,12 +21,12 @@ pub struct Target<'a> {
 
 impl<'a> Target<'a> {
     pub fn start(flavour: Flavour, options: &'a Options) -> Self {
-        let mut settings = vec!["--server-id=2", "--relay-log=relay"];
+        let mut settings = vec!["--server-id=2", "--relay-log=relay", "--innodb-flush-log-at-trx-commit=0"];
         if flavour == Flavour::MySql {
             settings.extend(["--gtid-mode=ON", "--enforce-gtid-consistency=ON"]);
         }
         if options.target_binlog {
-            settings.extend(["--log-bin=bin", "--sync-binlog=1", "--binlog-format=ROW", "--log-slave-updates"]);
+            settings.extend(["--log-bin=bin", "--sync-binlog=0", "--binlog-format=ROW", "--log-slave-updates"]);
         }
         Self { server: Server::start_durable(flavour, &settings), options }
     }
@@ -65,31 +63,36 @@ impl<'a> Target<'a> {
         let output = apply.time_limit(Duration::from_secs(4 * 3600)).run();
         output.assert_success();
         self.check(history);
-        Sample { seconds: output.elapsed.as_secs_f64(), share_done: None, peak_rss_bytes: Some(output.peak_rss_bytes) }
+        Sample { seconds: output.elapsed.as_secs_f64(), peak_rss_bytes: Some(output.peak_rss_bytes) }
     }
 
     /// `mysqlbinlog | mysql`.
-    pub fn pipe(&self, history: &History, limit: Duration) -> Sample {
+    pub fn pipe(&self, history: &History) -> Sample {
         self.restore(history);
         self.settle(history);
-        let (flavour, mut db) = (self.server.flavour(), self.server.connect());
-        let commits = |db: &mut Db| db.texts("SHOW GLOBAL STATUS LIKE 'Com_commit'")[0][1].parse::<u64>().unwrap();
-        let before = commits(&mut db);
+        let (flavour, started) = (self.server.flavour(), Instant::now());
         let (reader, writer) = std::io::pipe().expect("a pipe");
+        let without_gtids = (flavour == Flavour::MySql).then_some("--skip-gtids");
         let _decoder = Process::spawn(
-            Command::new(flavour.binlog_program()).arg("--no-defaults").args(history.files()).stdout(writer),
+            Command::new(flavour.binlog_program())
+                .arg("--no-defaults")
+                .args(without_gtids)
+                .args(history.files())
+                .stdout(writer),
         );
-        let mut client = Process::spawn(
-            self.server.connected(&flavour.client_program()).arg("--binary-mode").stdin(reader).stdout(Stdio::null()),
-        );
-        self.watch(history, limit, || {
-            assert!(client.status().is_none_or(|status| status.success()), "the pipe failed");
-            commits(&mut db) - before
-        })
+        let status = self
+            .server
+            .connected(&flavour.client_program())
+            .arg("--binary-mode")
+            .stdin(reader)
+            .stdout(Stdio::null())
+            .status();
+        assert!(status.is_ok_and(|status| status.success()), "the pipe failed");
+        self.ended(history, started)
     }
 
     /// The clock starts once the whole log is in the relay log.
-    pub fn replica(&self, history: &History, workers: u16, limit: Duration) -> Sample {
+    pub fn replica(&self, history: &History, workers: u16) -> Sample {
         self.restore(history);
         let (mut db, port, start) = (self.server.connect(), history.source.port(), &history.start);
         let (file, offset) = (&start.file, start.offset);
@@ -114,8 +117,10 @@ impl<'a> Target<'a> {
         let applied = self.either("SELECT @@global.gtid_executed", "SELECT @@gtid_slave_pos");
         let before = count(&db.lines(applied)[0]);
         db.exec("START REPLICA SQL_THREAD");
-        let mut progress = (0, Instant::now());
-        let sample = self.watch(history, limit, || {
+        let started = Instant::now();
+        let mut progress = (0, started);
+        while progress.0 < history.transactions {
+            std::thread::sleep(Duration::from_millis(50));
             let done = count(&db.lines(applied)[0]) - before;
             if done > progress.0 {
                 progress = (done, Instant::now());
@@ -125,29 +130,15 @@ impl<'a> Target<'a> {
                 "the replica is stuck: {:?}",
                 db.lines("SHOW REPLICA STATUS")
             );
-            done
-        });
+        }
+        let sample = self.ended(history, started);
         db.exec("STOP REPLICA; RESET REPLICA ALL");
         sample
     }
 
-    /// Polls the number of transactions that are `done`. A time that is worked out goes by the pace since the first of
-    /// them, so that starting up is counted only once.
-    fn watch(&self, history: &History, limit: Duration, mut done: impl FnMut() -> u64) -> Sample {
-        let (started, mut first) = (Instant::now(), None);
-        loop {
-            std::thread::sleep(Duration::from_millis(50));
-            let (share, elapsed) = (done() as f64 / history.transactions as f64, started.elapsed());
-            let seconds = elapsed.as_secs_f64();
-            if share >= 1.0 {
-                self.check(history);
-                return Sample { seconds, share_done: None, peak_rss_bytes: None };
-            }
-            first = first.or((share > 0.0).then_some((share, seconds)));
-            if let Some((share_then, then)) = first.filter(|&(share_then, _)| elapsed >= limit && share > share_then) {
-                let seconds = seconds + (1.0 - share) * (seconds - then) / (share - share_then);
-                return Sample { seconds, share_done: Some(share), peak_rss_bytes: None };
-            }
-        }
+    fn ended(&self, history: &History, started: Instant) -> Sample {
+        let seconds = started.elapsed().as_secs_f64();
+        self.check(history);
+        Sample { seconds, peak_rss_bytes: None }
     }
 }

@@ -7,15 +7,30 @@ use clap::ValueEnum;
 use redoubt_kit::source::{Backup, Position, Source};
 use redoubt_kit::{Flavour, Server, tool};
 
+use crate::library::Library;
+
 const TABLES: u64 = 4;
 const TABLE_ROWS: f64 = 100_000.0;
 const CHANGES: f64 = 1_000_000.0;
+const LOANS: f64 = 40_000.0;
 const WRITERS: u64 = 8;
 const LARGE_ROW_BYTES: u64 = 2048;
 const LARGE_ROWS: f64 = ((2 << 30) / LARGE_ROW_BYTES) as f64;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Workload {
+    /// A lending library, in row format with full images.
+    Plain,
+    /// The same, and one table has no key.
+    Keyless,
+    /// With foreign keys, one of which cascades.
+    Cascades,
+    /// With binlog_row_image=MINIMAL.
+    Minimal,
+    /// With a trigger on every table.
+    Triggers,
+    /// With binlog_format=MIXED.
+    Mixed,
     /// oltp_write_only on keys drawn evenly.
     Uniform,
     /// oltp_write_only on keys drawn from sysbench's Pareto distribution.
@@ -27,8 +42,12 @@ pub enum Workload {
 }
 
 impl Workload {
-    pub fn title(self) -> &'static str {
-        ["oltp_write_only, uniform", "oltp_write_only, skewed", "oltp_insert", "one large transaction"][self as usize]
+    pub fn title(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+    }
+
+    fn is_library(self) -> bool {
+        !matches!(self, Self::Uniform | Self::Skewed | Self::Insert | Self::LargeTransaction)
     }
 }
 
@@ -53,7 +72,10 @@ impl History {
             Source::start(flavour, &["--innodb-buffer-pool-size=512M", "--innodb-flush-log-at-trx-commit=0", log]);
         let scaled = |count: f64| ((count * scale).ceil() as u64).max(WRITERS);
         source.exec("CREATE DATABASE sbtest");
-        if workload == Workload::LargeTransaction {
+        let mut library = Library::new(workload, scaled(TABLE_ROWS));
+        if workload.is_library() {
+            library.create(&source);
+        } else if workload == Workload::LargeTransaction {
             source.exec("CREATE TABLE sbtest.large (id INT PRIMARY KEY, body BLOB)");
         } else {
             sysbench(&source, workload, scaled(TABLE_ROWS), &["prepare"]);
@@ -67,10 +89,11 @@ impl History {
             Workload::Uniform | Workload::Skewed => 4,
             Workload::Insert => 1,
             Workload::LargeTransaction => scaled(LARGE_ROWS),
+            _ => library.lend(&source, scaled(LOANS)),
         };
         if workload == Workload::LargeTransaction {
             insert_at_once(&source, changes_each);
-        } else {
+        } else if !workload.is_library() {
             let events = format!("--events={}", scaled(CHANGES).div_ceil(changes_each));
             sysbench(&source, workload, scaled(TABLE_ROWS), &[&events, "--time=0", "run"]);
         }

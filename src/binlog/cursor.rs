@@ -21,6 +21,7 @@ use super::history_reader::HistoryReader;
 use super::outline::{Ending, Outline, Xid, unreplayable};
 use super::window::USUAL;
 use crate::error::{Code, Error, Result};
+use crate::model::Flavor;
 use crate::model::binlog::{CommitTime, Cursor, Point, Query, Rows, Transaction, TransactionSink};
 
 /// How much of all prepared XA transactions together is kept in memory.
@@ -205,7 +206,12 @@ impl Cursor for Reader {
             sink.undone = found.outline.as_ref().is_some_and(|outline| outline.is_undone(count));
             count += 1;
             let wanted = match header.kind {
-                kind::QUERY => Control::of(format, header, body).is_none(),
+                kind::QUERY => match Control::of(format, header, body) {
+                    Some(Control::Begin) if format.flavor == Flavor::MySql => {
+                        return decoder.begin(header, body, sink.sink);
+                    }
+                    control => control.is_none(),
+                },
                 kind::QUERY_COMPRESSED | kind::EXECUTE_LOAD | kind::INTVAR | kind::RAND | kind::USER_VAR => true,
                 kind => (kind == kind::TABLE_MAP || kind::is_rows(kind)) && !sink.undone,
             };

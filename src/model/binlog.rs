@@ -310,6 +310,8 @@ pub struct QueryContext {
 
 /// Takes one transaction's changes, in order.
 pub trait TransactionSink {
+    /// The session in which a MySQL transaction began. It has a time zone only if the first statement used that.
+    fn begin(&mut self, _: &QueryContext) {}
     fn rows(&mut self, rows: &mut dyn Rows) -> Result<()>;
 
     fn query(&mut self, query: &Query) -> Result<()>;

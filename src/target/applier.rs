@@ -1,6 +1,6 @@
 //! Has the target apply row events itself, as a replica would, through the `BINLOG` statement.
 //!
-//! No trigger fires and no column is worked out again. Many events go in as one statement, which opens each of their
+//! No trigger fires, and MariaDB works out no column again. Many events go in as one statement, which opens each of their
 //! tables once; that makes a row some ten times cheaper than a line of SQL.
 
 use base64::Engine;
@@ -93,6 +93,11 @@ impl Applier {
         };
         setup.extend((flavor == Flavor::MariaDb && !annotates).then(|| unannotated.to_owned()));
         Ok(Ok(Self { flavor, setup, annotates }))
+    }
+
+    /// Whether the server disregards the logged value of a stored generated column.
+    pub fn recomputes_columns(&self) -> bool {
+        self.flavor == Flavor::MySql
     }
 
     pub async fn set_up(&self, connection: &mut Connection) -> Result<(), Fault> {

@@ -65,6 +65,12 @@ impl Table {
         Self { columns: self.columns.iter().map(Column::verbatim).collect(), triggers: Vec::new(), ..self.clone() }
     }
 
+    /// Whether some index is on an expression, a generated column or a hash.
+    pub fn has_computed_index(&self) -> bool {
+        let is_computed = |column: &Option<usize>| column.is_none_or(|at| self.columns[at].generated);
+        self.indexes.iter().any(|index| index.hashed || index.columns.iter().any(is_computed))
+    }
+
     /// Whether the index may be MariaDB's WITHOUT OVERLAPS, which the catalogue shows as a period's two columns.
     pub fn may_cover_period(&self, index: &Index) -> bool {
         let [_, .., Some(end), Some(start)] = index.columns[..] else { return false };

@@ -46,6 +46,13 @@ impl Counter {
     pub async fn raise(&self, session: &mut Session) -> Result<()> {
         let alter = format!("ALTER TABLE {} AUTO_INCREMENT = {}", self.table.quoted(), self.next());
         match session.try_rows(&self.doing(), alter).await? {
+            // MySQL has now forgotten its estimate of the rows, by which a later ALTER TABLE would reserve ids.
+            Ok(_) if session.target.flavor == Flavor::MySql => {
+                return session
+                    .try_rows(&self.doing(), format!("ANALYZE LOCAL TABLE {}", self.table.quoted()))
+                    .await
+                    .map(drop);
+            }
             Ok(_) => return Ok(()),
             Err(fault) if !fault.is_denial() => return Err(fault.into_error(self.doing())),
             Err(_) => {}

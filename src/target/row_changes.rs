@@ -1,13 +1,16 @@
 //! Renders changes one by one, for tables whose rows have to be written in the order of the log.
 
 use super::binding::Binding;
+use super::catalog::Table;
 use super::column::{Column, as_dumped};
 use super::keys::{write_equality, write_literal_equality};
 use super::literal::Value;
 use super::render::{Expect, Statement, longest_text, stash, write_stashed};
 use super::zone::Zone;
 use crate::error::{Code, Error, Result};
-use crate::model::{Cell, Image, quote};
+use crate::model::{Cell, Cells, Image, quote};
+
+const LONGEST_PROBED: usize = 4096;
 
 /// How closely a change has to fit the rows that it meets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -229,4 +232,37 @@ impl<'a> RowChanges<'a> {
         stash(value, *stashed, self.statement_bytes, &mut self.statements);
         Some(*stashed)
     }
+}
+
+/// A statement that affects no row if the row that a change has left has its logged values in the generated columns too.
+/// `columns` are those of the images. `None` if they do not tell.
+pub fn misfit_probe(
+    table: &Table,
+    columns: &[Column],
+    [old, new]: [Option<&Image>; 2],
+    zone: &Zone,
+) -> Option<Vec<u8>> {
+    let (old, new) = (old.map_or(&[][..], Image::bytes), new?.bytes());
+    let [stored, generated] = [false, true].map(|generated| {
+        // A partial image leaves the key to the one before it.
+        let earlier = Cells(old).chain(std::iter::repeat(Cell::Unknown));
+        let cells = Cells(new)
+            .zip(earlier)
+            .map(|(cell, earlier)| if cell == Cell::Unknown && !generated { earlier } else { cell });
+        let cells = columns.iter().zip(cells);
+        let known = cells.filter(|(column, cell)| {
+            column.generated == generated && !matches!(cell, Cell::Unknown | Cell::Formula(_))
+        });
+        let equalities = known
+            .filter(|(_, cell)| !matches!(cell, Cell::Bytes(bytes) if bytes.len() > LONGEST_PROBED))
+            .map(|(column, cell)| {
+                let mut sql = Vec::new();
+                write_literal_equality(column, &column.value(cell, zone), &mut sql);
+                sql
+            });
+        Vec::from_iter(equalities).join(&b" AND "[..])
+    });
+    let head = format!("DELETE FROM {} WHERE ", table.name.quoted());
+    (!stored.is_empty() && !generated.is_empty())
+        .then(|| [head.as_bytes(), &stored, b" AND (", &generated, b") IS NOT TRUE"].concat())
 }

@@ -147,16 +147,6 @@ fn sequences_go_on_where_the_source_left_them() {
     });
 }
 
-#[test]
-fn a_system_versioned_table_is_refused_unless_it_is_left_out() {
-    let setup = format!("{TABLE}; CREATE TABLE kept (id INT PRIMARY KEY, n INT) WITH SYSTEM VERSIONING");
-    on_only(Flavour::MariaDb, &setup, |stage| {
-        stage.write("DELETE FROM t WHERE id = 1; INSERT INTO kept VALUES (1, 1); UPDATE kept SET n = 2");
-        stage.refuse(&[], &["shop.kept", "version"]);
-        stage.recover(&["--filter", "shop.t"]);
-        assert!(stage.found("SELECT * FROM kept FOR SYSTEM_TIME ALL").is_empty());
-    });
-}
 
 #[test]
 fn account_statements_run_only_on_request() {

@@ -1,20 +1,25 @@
 //! Point-in-time recovery from the binlogs of real servers, judged byte for byte against the source.
 
 mod columns;
+mod counters;
 mod ddl;
+mod differential;
 mod events;
 mod filters;
+mod images;
 mod logs;
 mod memory;
 mod points;
 mod promotion;
 mod random;
 mod relations;
+mod sessions;
 mod skips;
 mod stage;
 mod starts;
 mod statements;
 mod target;
+mod tools;
 mod values;
 mod verify;
 mod visibility;

@@ -247,3 +247,17 @@ fn a_restored_dump_is_noticed_where_a_ddl_came_last() {
         stage.refuse(&[], &["LEDGER_MISMATCH"]);
     });
 }
+
+#[test]
+fn inspect_lists_a_statement_on_a_whole_table_and_says_what_it_leaves_out() {
+    on_each(TABLES, |stage| {
+        let inspect =
+            |flags: &[&str]| redoubt().command(["inspect", "--storage", &stage.source.binlog_uri()]).args(flags).run();
+        stage.write("INSERT INTO mysql.time_zone_name VALUES ('Atlantis', 1); DELETE FROM mysql.time_zone_name WHERE name = 'Atlantis'");
+        let output = inspect(&["--from", &stage.start]);
+        assert!(output.assert_success().mentions("the server's own schemas") && !output.mentions("filter"), "{output}");
+        let emptied = stage.write("SET binlog_format = STATEMENT; DELETE FROM visits");
+        (1..=12).for_each(|n| drop(stage.write(&format!("INSERT INTO visits VALUES ({n}), ({n} + 20)"))));
+        assert!(inspect(&["--from", &stage.start]).assert_success().mentions(&format!("--before {emptied}")));
+    });
+}

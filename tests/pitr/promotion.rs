@@ -4,7 +4,7 @@ use redoubt_kit::source::Source;
 use redoubt_kit::{Flavour, wait_until};
 
 use crate::redoubt;
-use crate::stage::{on_each, state};
+use crate::stage::{Borrowed, on_each, state};
 
 const TABLES: &str = "CREATE TABLE t (id INT PRIMARY KEY)";
 
@@ -191,4 +191,27 @@ fn a_filter_that_leaves_nothing_out_still_sets_the_gtid_state() {
         let claimed = stage.found(stage.either("SELECT @@global.gtid_executed", "SELECT @@gtid_slave_pos")).join("");
         assert!(claimed.contains(&stage.source.gtids()), "{claimed}");
     });
+}
+
+#[test]
+fn the_next_disaster_needs_no_override_though_the_backup_has_the_ledger() {
+    for is_sealed in [false, true] {
+        on_each("CREATE TABLE t (id INT PRIMARY KEY)", |stage| {
+            stage.write("INSERT INTO t VALUES (1)");
+            stage.recover(&[]);
+            let (promoted, next) = (&stage.target, Borrowed::new(stage.target.flavour()));
+            if is_sealed {
+                redoubt().command(["ledger", "seal", "--sink-uri", &promoted.uri()]).run().assert_success();
+            }
+            promoted.exec("INSERT INTO shop.t VALUES (2)");
+            let backup = promoted.backup(&["shop", "redoubt"]);
+            promoted.exec("INSERT INTO shop.t VALUES (3)");
+            next.restore(backup.path());
+            let apply = || redoubt().apply(&promoted.binlog_uri(), &next.uri()).arg("--from").arg(backup.path()).run();
+            assert!(apply().assert_success().mentions("came with the backup"));
+            promoted.exec("INSERT INTO shop.t VALUES (4)");
+            assert!(!apply().assert_success().mentions("came with the backup"));
+            assert_eq!(next.lines("SELECT * FROM shop.t"), ["1", "2", "3", "4"]);
+        });
+    }
 }

@@ -26,6 +26,8 @@ struct Tally {
     network_faults: u64,
     /// Of a target that did not sync its commits.
     crashes: u64,
+    /// On a job's request.
+    restores: u64,
 }
 
 struct Round<'a> {
@@ -95,18 +97,19 @@ impl Round<'_> {
         target.restore(backup.path());
         for mark in std::mem::take(&mut self.marks) {
             eprintln!("to {}", mark.flags.join(" "));
-            for kills_left in (0..=self.rng.u32(1..5)).rev() {
+            let mut kills_left = self.rng.u32(1..5);
+            loop {
                 let (proxy, scratch) = (Proxy::to(target.address()), scratch_dir());
                 if self.rng.bool() {
                     proxy.at_random(self.rng.u64(..), 0.004, &[Fault::Cut, Fault::CutAfter, Fault::DropReply]);
                 }
                 let slice_bytes = [2_000, 20_000, 10_000_000][self.rng.usize(..3)];
                 let apply = self.product.apply(&file_uri(dir), &target.uri_through(&proxy)).args(&mark.flags);
-                let apply = apply.arg("--from").arg(backup.path()).args(["--override", "suspend-triggers"]);
+                let apply = apply.arg("--from").arg(backup.path());
                 let apply = apply.arg("--tmp-dir").arg(scratch.path()).args(self.rng.bool().then_some("--verify"));
                 let apply = apply.env("REDOUBT_TEST_SLICE_BYTES", slice_bytes.to_string());
                 let before = state(target);
-                let crashes = self.rng.u8(..4) == 0;
+                let crashes = self.rng.u8(..4) == 0 && kills_left > 0;
                 if crashes {
                     target.stop_syncing();
                 }
@@ -119,6 +122,21 @@ impl Round<'_> {
                 }
                 let output = if kills_left == 0 { running.wait() } else { running.kill() };
                 tally.network_faults += proxy.faults();
+                kills_left = kills_left.saturating_sub(1);
+                if !output.was_killed() && output.mentions("cannot roll back") {
+                    // Nothing tells how far such a table has got, so the job asks for the backup.
+                    tally.restores += 1;
+                    drop(proxy);
+                    wait_for_quiet(target);
+                    target.clear();
+                    target.exec(if target.flavour() == Flavour::MySql {
+                        "RESET BINARY LOGS AND GTIDS"
+                    } else {
+                        "SET GLOBAL gtid_slave_pos = ''"
+                    });
+                    target.restore(backup.path());
+                    continue;
+                }
                 if !output.was_killed() {
                     output.assert_success();
                     break;
@@ -141,7 +159,7 @@ fn wait_for_quiet(target: &Server) {
 }
 
 /// MySQL words a column's character set at greater length once it has been through a dump.
-fn alike(mut dump: Dump) -> Dump {
+pub fn alike(mut dump: Dump) -> Dump {
     for definition in dump.definitions.values_mut() {
         *definition = definition.replace(" COLLATE latin1_swedish_ci", "");
     }
@@ -167,12 +185,17 @@ fn a_relayed_history_is_recovered_to_random_points_through_kills() {
 #[test]
 #[ignore = "takes minutes: run scripts/soak pitr"]
 fn soak() {
+    soak_with(play);
+}
+
+/// Plays as many seeds on each server as `scripts/soak` asks for.
+pub fn soak_with<T: Default + std::fmt::Debug>(play: fn(&Product, Flavour, u64, &mut T)) {
     let setting = |name: &str| std::env::var(format!("REDOUBT_SOAK_{name}")).ok();
     let number = |name, usual| setting(name).map_or(usual, |text| text.parse::<u64>().expect("a number"));
     let (rounds, first_seed) = (number("ROUNDS", 20), number("SEED", fastrand::u64(..1_000_000_000)));
     let product = setting("BINARY").map_or_else(redoubt, Product::at);
     for flavour in Flavour::private() {
-        let (mut tally, started) = (Tally::default(), Instant::now());
+        let (mut tally, started) = (T::default(), Instant::now());
         (first_seed..first_seed + rounds).for_each(|seed| play(&product, flavour, seed, &mut tally));
         println!("{flavour}, {rounds} seeds from {first_seed}, {} s: {tally:?}", started.elapsed().as_secs());
     }

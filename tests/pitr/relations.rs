@@ -74,13 +74,18 @@ fn refused_if_cascades_are_hidden(stage: &Stage, child: &str, parent: &str) {
 }
 
 #[test]
-fn a_filter_may_not_take_a_child_without_its_parent() {
-    on_each(FAMILY, |stage| {
-        stage.write("INSERT INTO child VALUES (21, 2); DELETE FROM parent WHERE id = 1");
-        for (child, parent) in [("shop.child", "shop.parent"), ("shop.toy", "shop.child")] {
-            stage.target.exec("DROP DATABASE IF EXISTS redoubt");
-            refused_if_cascades_are_hidden(stage, child, parent);
-        }
+fn a_filter_brings_in_the_parents_that_cascade_to_its_table() {
+    let others = "CREATE TABLE aside (n INT); CREATE TABLE pin (parent INT, FOREIGN KEY (parent) REFERENCES parent (id)); INSERT INTO pin VALUES (1)";
+    on_each(&format!("{FAMILY}; {others}"), |stage| {
+        stage.write("INSERT INTO child VALUES (21, 2); INSERT INTO aside VALUES (1); DELETE FROM pin; DELETE FROM parent WHERE id = 1");
+        let output = stage.apply(&["--filter", "shop.toy", "--verify"]).run();
+        output.assert_success();
+        assert_eq!(stage.found("SELECT * FROM toy; SELECT * FROM aside"), ["100\tNULL", "200\t20", "300\t30"]);
+        let is_parent_recovered = stage.found("SELECT * FROM parent").len() == 2;
+        assert_eq!(output.mentions("shop.parent is recovered too"), is_parent_recovered, "{output}");
+        stage.write("DELETE FROM parent WHERE id = 2");
+        stage.apply(&["--filter", "shop.toy"]).run().assert_success();
+        assert_eq!(stage.found("SELECT COUNT(child) FROM toy"), ["1"]);
     });
 }
 
@@ -96,13 +101,26 @@ const CHANGES: &str = "INSERT INTO t VALUES (3, 3); UPDATE t SET n = n + 1; DELE
 const SUSPEND: &[&str] = &["--override", "suspend-triggers"];
 
 #[test]
-fn triggers_on_the_target_are_suspended_with_consent() {
+fn triggers_on_the_target_stay_and_do_not_fire() {
+    on_each(&format!("{AUDITED}; {TRIGGERS}"), |stage| {
+        stage.write(&format!("ALTER DATABASE shop CHARACTER SET latin1; {CHANGES}"));
+        stage.apply_as_sql(SUSPEND).run().assert_refused(&["shop.t", "collation"]);
+        stage.assert_untouched();
+        assert!(!stage.recover(&[]).mentions("suspended"));
+    });
+}
+
+#[test]
+fn where_rows_go_as_sql_triggers_are_suspended_with_consent() {
     on_each(&format!("{AUDITED}; {TRIGGERS}"), |stage| {
         stage.write(CHANGES);
-        stage.refuse(&[], &["shop.t", "suspend-triggers"]);
-        stage.recover(SUSPEND);
+        stage.apply_as_sql(&[]).run().assert_refused(&["shop.t", "suspend-triggers"]);
+        stage.assert_untouched();
+        stage.apply_as_sql(SUSPEND).run().assert_success();
+        stage.assert_recovered();
         stage.write("DROP TRIGGER gone; RENAME TABLE t TO u; INSERT INTO u VALUES (4, 4); DELETE FROM u WHERE id = 2");
-        stage.recover(SUSPEND);
+        stage.apply_as_sql(SUSPEND).arg("--verify").run().assert_success();
+        stage.assert_recovered();
     });
 }
 
@@ -113,7 +131,8 @@ fn suspended_triggers_come_back_after_a_kill() {
             stage.write(CHANGES);
             let proxy = Proxy::to(stage.target.address());
             let held = proxy.on_nth(nth, request, Fault::Hold);
-            let apply = redoubt().apply(&stage.source.binlog_uri(), &stage.target.uri_through(&proxy));
+            let sink = stage.target.uri_through(&proxy) + "&row-events=false";
+            let apply = redoubt().apply(&stage.source.binlog_uri(), &sink);
             let mut running = apply.args(["--from", &stage.start]).args(SUSPEND).spawn();
             wait_until("the request", || held.fired() || !running.is_running());
             let output = running.kill();
@@ -129,6 +148,8 @@ fn triggers_that_the_log_creates_do_not_fire_again() {
     on_each(AUDITED, |stage| {
         stage.write(TRIGGERS);
         stage.write(CHANGES);
+        stage.apply_as_sql(&[]).run().assert_success();
+        stage.assert_recovered();
         stage.write("DROP TRIGGER doubled; UPDATE t SET n = 9; INSERT INTO t VALUES (4, 4)");
         stage.recover(&[]);
     });
@@ -151,15 +172,26 @@ fn a_program_whose_creation_goes_unanswered_is_created_once() {
 }
 
 #[test]
-fn a_scheduled_event_that_could_run_is_refused() {
+fn the_event_scheduler_is_off_until_a_run_finishes() {
     let event = "CREATE EVENT tidy ON SCHEDULE EVERY 1 DAY STARTS '2037-01-01 00:00:00' DO DELETE FROM t";
     on_each(&format!("{AUDITED}; {event}"), |stage| {
+        stage.write(&format!("{CHANGES}; {}", event.replace("tidy", "later")));
+        stage.target.exec("SET GLOBAL event_scheduler = ON");
+        stage.kill_at(1, "CREATE DEFINER", Fault::Hold);
+        assert_eq!(stage.found("SELECT @@event_scheduler"), ["OFF"]);
+        stage.recover(&[]);
+        assert_eq!(stage.found("SELECT @@event_scheduler"), ["ON"]);
+    });
+}
+
+#[test]
+fn an_event_that_has_run_on_the_target_is_refused() {
+    on_each(&format!("{AUDITED}; CREATE EVENT tidy ON SCHEDULE EVERY 1 SECOND DO DELETE FROM audit"), |stage| {
         stage.write(CHANGES);
         stage.target.exec("SET GLOBAL event_scheduler = ON");
-        stage.refuse(&[], &["tidy", "scheduled-events"]);
-        stage.target.exec("SET GLOBAL event_scheduler = OFF");
-        stage.write(&event.replace("tidy", "later"));
-        stage.recover(&[]);
+        let has_run = "SELECT COUNT(*) FROM information_schema.events WHERE last_executed > created + INTERVAL 1 SECOND";
+        wait_until("the event", || stage.target.number(has_run) == 1);
+        stage.refuse(&[], &["tidy", "has run on the target", "scheduled-events"]);
     });
 }
 

@@ -1,11 +1,12 @@
 //! A source and a target that start out equal, on servers that the tests share in turn.
 
+use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 use redoubt_kit::source::Source;
-use redoubt_kit::{Db, Dump, Flavour, Invocation, Output, Running, Server, scratch_dir, wait_until};
+use redoubt_kit::{Db, Dump, Fault, Flavour, Invocation, Output, Proxy, Running, Server, scratch_dir, wait_until};
 use tempfile::TempDir;
 
 use crate::redoubt;
@@ -78,6 +79,16 @@ pub fn state(server: &Server) -> Dump {
     objects.sort();
     dump.rows.insert("the schemas and their programs".into(), objects);
     dump
+}
+
+/// The next id of each table in `shop` that has a counter.
+pub fn counters(server: &Server) -> BTreeMap<String, u64> {
+    let mut db = server.connect();
+    let next = |table: String| {
+        let next = db.definition("shop", &table).split_once(" AUTO_INCREMENT=")?.1.split(' ').next()?.parse().ok()?;
+        Some((table, next))
+    };
+    server.connect().tables("shop").into_iter().filter_map(next).collect()
 }
 
 /// A session in the schema `shop`.
@@ -175,6 +186,23 @@ impl Stage {
 
     pub fn apply(&self, flags: &[&str]) -> Invocation {
         self.apply_from(&self.start).args(flags)
+    }
+
+    /// A job whose rows all go as SQL, as for a user who may not have row events applied.
+    pub fn apply_as_sql(&self, flags: &[&str]) -> Invocation {
+        let sink = self.target.uri_with("row-events=false");
+        redoubt().apply(&self.source.binlog_uri(), &sink).args(["--from", &self.start]).args(flags)
+    }
+
+    /// Starts a job, and kills it when it has sent its `nth` request with these words, or is about to.
+    pub fn kill_at(&self, nth: usize, request: &str, fault: Fault) {
+        let proxy = Proxy::to(self.target.address());
+        let struck = proxy.on_nth(nth, request, fault);
+        let apply = redoubt().apply(&self.source.binlog_uri(), &self.target.uri_through(&proxy));
+        let mut running = apply.args(["--from", &self.start]).spawn();
+        wait_until("the request", || struck.fired() || !running.is_running());
+        assert!(struck.fired(), "{request} was never sent: {}", running.kill());
+        running.kill();
     }
 
     /// Applies and verifies the whole log, after which the target must equal the source.

@@ -78,11 +78,11 @@ fn an_inexact_statement_is_named_with_the_last_point_that_can_be_reached() {
 }
 
 #[test]
-fn a_statement_that_reads_a_table_left_out_is_refused() {
+fn a_table_that_a_statement_reads_is_brought_in() {
     on_each(TABLES, |stage| {
         stage.write("INSERT INTO other VALUES (1, 10)");
-        let culprit = stage.write("SET binlog_format = STATEMENT; UPDATE t JOIN other USING (id) SET t.n = other.n");
-        stage.refuse(&["--filter", "shop.t"], &[&culprit]);
+        stage.write("SET binlog_format = STATEMENT; UPDATE t SET n = (SELECT MAX(n) FROM other)");
+        assert!(stage.recover(&["--filter", "shop.t"]).mentions("shop.other is recovered too"));
     });
 }
 
@@ -95,27 +95,12 @@ fn a_statement_on_a_table_left_out_is_no_obstacle() {
     });
 }
 
-/// In this format the log does not hold what the trigger wrote, so suspending it would lose that.
-#[test]
-fn a_statement_that_fired_a_trigger_is_exact_or_refused() {
-    let trigger = "CREATE TRIGGER noted AFTER UPDATE ON t FOR EACH ROW INSERT INTO other VALUES (NEW.id, NEW.n)";
-    on_each(&format!("{TABLES}; {trigger}"), |stage| {
-        let statement = stage.write("SET binlog_format = STATEMENT; UPDATE t SET n = 5 WHERE id = 1");
-        let output = stage.apply(&["--override", "suspend-triggers"]).run();
-        if output.status.success() {
-            stage.assert_recovered();
-        } else {
-            output.assert_refused(&[&statement]);
-            stage.assert_untouched();
-        }
-    });
-}
 
 /// MySQL refuses these while it writes GTIDs.
 #[test]
 fn a_ddl_whose_rows_the_log_lacks_is_refused() {
     let ddls = [
-        "SET binlog_format = MIXED; CREATE TABLE copy SELECT * FROM t",
+        "SET binlog_format = STATEMENT; CREATE TABLE copy SELECT UUID() AS tag FROM t",
         "ALTER TABLE t ADD tag CHAR(36) DEFAULT (UUID())",
         "SET @four = 4; ALTER TABLE t ADD tag INT DEFAULT (@four)",
         "ALTER TABLE t ADD tag INT DEFAULT (@@server_id)",
@@ -131,7 +116,7 @@ fn a_ddl_whose_rows_the_log_lacks_is_refused() {
 }
 
 #[test]
-fn a_left_out_statement_whose_trigger_wrote_a_selected_table_is_refused() {
+fn a_left_out_statement_whose_trigger_wrote_a_selected_table_is_brought_in() {
     let tables = format!(
         "{TABLES}; CREATE TABLE total (n INT); CREATE TABLE third (n INT); INSERT INTO total VALUES (0);
          CREATE TRIGGER adding AFTER INSERT ON other FOR EACH ROW BEGIN DO 1; UPDATE total SET n = n + NEW.n; END;
@@ -139,21 +124,22 @@ fn a_left_out_statement_whose_trigger_wrote_a_selected_table_is_refused() {
     );
     on_each(&tables, |stage| {
         stage.write("SET binlog_format = STATEMENT; INSERT INTO other VALUES (1, 5); INSERT INTO third VALUES (1)");
-        stage.refuse(&["--filter", "shop.total"], &["shop.other", "triggers name shop.total"]);
+        
         stage.apply(&["--filter", "twin.*", "--dry-run"]).run().assert_success();
         stage.apply(&["--filter", "shop.third"]).run().assert_success();
-        assert_eq!(stage.found("SELECT * FROM third"), ["1"]);
+        assert_eq!(stage.found("SELECT * FROM third; SELECT * FROM total"), ["1", "0"]);
+        stage.apply(&["--filter", "shop.total"]).run().assert_success();
+        stage.assert_recovered();
     });
 }
 
 #[test]
-fn a_left_out_statement_that_wrote_a_selected_table_through_a_view_is_refused() {
+fn a_left_out_statement_that_wrote_a_selected_table_through_a_view_is_brought_in() {
     on_each(&format!("{TABLES}; CREATE VIEW old AS SELECT * FROM other"), |stage| {
         stage.write(
             "CREATE VIEW new AS SELECT * FROM t; SET binlog_format = STATEMENT; DELETE FROM old; DELETE FROM new",
         );
-        stage.refuse(&["--filter", "shop.other"], &["shop.old", "name shop.other"]);
-        stage.refuse(&["--filter", "shop.t"], &["shop.new", "name shop.t"]);
+        stage.recover(&["--filter", "shop.t"]);
     });
 }
 

@@ -251,12 +251,22 @@ fn values_near_the_packet_limit() {
 }
 
 #[test]
-fn a_minimal_image_whose_key_has_a_generated_column_is_refused() {
+fn a_minimal_image_whose_key_has_a_generated_column_needs_row_events() {
     let setup =
         "CREATE TABLE t (a INT NOT NULL, b INT NOT NULL, g INT AS (b + 1) STORED NOT NULL, v INT, UNIQUE (a, g));
          INSERT INTO t (a, b) VALUES (1, 1), (1, 2)";
     on_only(Flavour::MySql, setup, |stage| {
         stage.write("SET binlog_row_image = MINIMAL; UPDATE t SET v = 7 WHERE b = 2");
-        stage.refuse(&[], &["LOG_UNSUPPORTED", "shop.t"]);
+        stage.apply_as_sql(&[]).run().assert_refused(&["LOG_UNSUPPORTED", "shop.t"]);
+stage.assert_untouched();
+stage.recover(&[]); }); }
+
+#[test]
+fn a_minimal_image_finds_its_row_by_whichever_unique_key_it_has() {
+    let setup = "CREATE TABLE t (a INT NOT NULL, b INT NOT NULL, n INT, UNIQUE z (b), UNIQUE y (a)); INSERT INTO t VALUES (1, 2, 0), (2, 1, 0)";
+    on_each(setup, |stage| {
+        stage.write("SET binlog_row_image = MINIMAL; UPDATE t SET n = 7 WHERE a = 1");
+        stage.apply_as_sql(&[]).run().assert_success();
+        stage.assert_recovered();
     });
 }

@@ -15,7 +15,17 @@ const FIXED: &str = "CREATE TABLE beats (id INT AUTO_INCREMENT PRIMARY KEY);
        CONSTRAINT of_child FOREIGN KEY (child) REFERENCES child (id) ON DELETE SET NULL);
      CREATE TABLE stock (id INT PRIMARY KEY, n INT); CREATE TABLE audit (id INT AUTO_INCREMENT PRIMARY KEY, n INT);
      CREATE TABLE transfers (id INT PRIMARY KEY);
-     CREATE TRIGGER restocked AFTER UPDATE ON stock FOR EACH ROW INSERT INTO audit (n) VALUES (NEW.n)";
+     CREATE TRIGGER restocked AFTER UPDATE ON stock FOR EACH ROW INSERT INTO audit (n) VALUES (NEW.n);
+     CREATE TABLE account (id INT PRIMARY KEY, n INT CHECK (n < 900), twice INT AS (n * 2) STORED);
+     CREATE TABLE journal (account INT, n INT); CREATE VIEW rich AS SELECT id, n FROM account WHERE n > 2;
+     CREATE FUNCTION balance() RETURNS INT READS SQL DATA RETURN (SELECT COALESCE(SUM(n), 0) % 7 FROM account);
+     CREATE TRIGGER booked AFTER UPDATE ON account FOR EACH ROW INSERT INTO journal VALUES (NEW.id, balance());
+     CREATE TABLE queue (id INT AUTO_INCREMENT PRIMARY KEY, n INT);
+     CREATE TABLE visit (id INT PRIMARY KEY, seen TIMESTAMP NULL, day DATE AS (DATE(seen)) STORED);
+     CREATE TABLE note (id INT, n INT) ENGINE = MyISAM; CREATE TABLE tally (id INT PRIMARY KEY, n INT) ENGINE = MyISAM;
+     CREATE EVENT tidy ON SCHEDULE EVERY 1 YEAR STARTS '2037-01-01' DO DELETE FROM queue";
+const OF_MARIADB: &str = "CREATE TABLE price (id INT PRIMARY KEY, n INT) WITH SYSTEM VERSIONING;
+     CREATE TABLE booking (room INT, arrive DATE, depart DATE, PERIOD FOR stay (arrive, depart), PRIMARY KEY (room, stay WITHOUT OVERLAPS))";
 
 /// A dump rounds FLOATs and loses invalid dates and the types inside JSON, so the tables in it have only these.
 const DUMPABLE: &[Column] = &[
@@ -61,6 +71,9 @@ impl Workload {
     pub fn new(source: &Source, seed: u64) -> Self {
         source.exec(&format!("CREATE DATABASE shop; USE shop; {FIXED}"));
         let (rng, flavour, types) = (Rng::with_seed(seed), source.flavour(), DUMPABLE.to_vec());
+        if flavour == Flavour::MariaDb {
+            session(source).exec(OF_MARIADB);
+        }
         let (db, xa) = (lax_session(source), (session(source), None));
         let mut workload = Self { rng, flavour, db, xa, tables: Vec::new(), types, names: 0, second_trigger: false };
         (0..KEYS.len()).for_each(|key| workload.create_table(key));
@@ -88,11 +101,12 @@ impl Workload {
 
     /// Anything at all.
     pub fn step(&mut self) {
-        match self.rng.u8(..40) {
+        match self.rng.u8(..52) {
             0..4 => self.ddl(),
             4..6 if self.xa.1.is_none() => self.prepare_xa(),
             4..6 => self.decide_xa(),
             6 => self.db.exec("FLUSH BINARY LOGS"),
+            7..19 => self.lone_change(),
             _ => self.transaction(),
         }
     }
@@ -105,7 +119,10 @@ impl Workload {
             _ => "GLOBAL log_bin_compress_min_len = 10, log_bin_compress",
         };
         let packed = self.rng.u8(..4) == 0;
-        self.db.exec(&format!("SET binlog_row_image = {image}; SET {packing} = {packed}; BEGIN"));
+        let format = self.pick(&["ROW", "ROW", "MIXED"]);
+        self.db.exec(&format!(
+            "SET binlog_format = {format}, binlog_row_image = {image}; SET {packing} = {packed}; BEGIN"
+        ));
         self.changes();
         if self.rng.u8(..5) == 0 {
             self.db.exec("SAVEPOINT half");
@@ -115,6 +132,38 @@ impl Workload {
         }
         let end = if self.rng.u8(..12) == 0 { "ROLLBACK" } else { "COMMIT" };
         self.db.exec(end);
+    }
+
+    /// What cannot be part of a transaction, or of a dump's snapshot. It is logged as the last transaction was.
+    fn lone_change(&mut self) {
+        let (a, b) = (self.rng.u32(..8), self.rng.u32(..8));
+        let is_mariadb = self.flavour == Flavour::MariaDb;
+        let sql = match self.rng.u8(..10) {
+            0..2 => format!("INSERT INTO note VALUES ({a}, {b}), ({b}, balance())"),
+            2 => format!("UPDATE note SET n = n + 1 WHERE id = {a}; DELETE FROM note WHERE id = {b}"),
+            3 => format!("INSERT INTO tally VALUES ({a}, 1) ON DUPLICATE KEY UPDATE n = n + 1"),
+            4 => format!(
+                "SET time_zone = '{}'; REPLACE INTO visit (id, seen) VALUES ({a}, '2026-01-01 1{b}:00:00'); SET time_zone = '+00:00'",
+                self.pick(&["+13:00", "-12:00"])
+            ),
+            5 => format!(
+                "CREATE TEMPORARY TABLE chosen (id INT PRIMARY KEY); INSERT INTO chosen SELECT id FROM account WHERE id <= {a};
+                 UPDATE account JOIN chosen USING (id) SET n = n % 50 + 1; DROP TEMPORARY TABLE chosen"
+            ),
+            6 if is_mariadb => format!("INSERT INTO price VALUES ({a}, {b}) ON DUPLICATE KEY UPDATE n = n + 1; DELETE FROM price WHERE id = {b}"),
+            7 if is_mariadb => format!("INSERT INTO booking VALUES ({a} % 2, '2026-01-1{a}', '2026-01-2{b}')"),
+            8 if is_mariadb => format!("DELETE FROM booking FOR PORTION OF stay FROM '2026-01-1{a}' TO '2026-01-2{b}'"),
+            _ => format!("INSERT INTO queue (n) VALUES ({a}), ({b}); DELETE FROM queue WHERE n = {b}"),
+        };
+        self.try_to(&sql);
+    }
+
+    fn try_to(&mut self, sql: &str) {
+        match self.db.try_rows(sql) {
+            Err(mysql_async::Error::Server(error)) if EXPECTED_ERRORS.contains(&error.code) => {}
+            Err(error) => panic!("{error}\nin: {sql}"),
+            Ok(_) => {}
+        }
     }
 
     fn prepare_xa(&mut self) {
@@ -134,24 +183,20 @@ impl Workload {
     fn changes(&mut self) {
         for _ in 0..self.rng.u8(1..5) {
             let statements = if self.rng.u8(..3) == 0 { vec![self.related_change()] } else { self.table_change() };
-            for sql in statements {
-                match self.db.try_rows(&sql) {
-                    Err(mysql_async::Error::Server(error)) if EXPECTED_ERRORS.contains(&error.code) => {}
-                    Err(error) => panic!("{error}\nin: {sql}"),
-                    Ok(_) => {}
-                }
-            }
+            statements.iter().for_each(|sql| self.try_to(sql));
         }
     }
 
     fn related_change(&mut self) -> String {
         let (a, b) = (self.rng.u32(..8), self.rng.u32(..8));
-        match self.rng.u8(..12) {
+        match self.rng.u8(..15) {
             0..2 => format!("INSERT INTO parent VALUES ({a}, {b}) ON DUPLICATE KEY UPDATE n = n + 1"),
             2..5 => format!("INSERT INTO child VALUES ({a}, {b})"),
             5..7 => format!("REPLACE INTO toy VALUES ({a}, {b})"),
             7 => format!("UPDATE parent SET id = {b} WHERE id = {a}"),
             8 => format!("DELETE FROM parent WHERE id = {a}"),
+            9..11 => format!("INSERT INTO account (id, n) VALUES ({a}, {b}) ON DUPLICATE KEY UPDATE n = n % 50 + 1"),
+            11 => format!("UPDATE rich SET n = balance() WHERE id = {a}"),
             _ => format!("INSERT INTO stock VALUES ({a}, {b}) ON DUPLICATE KEY UPDATE n = n + 1"),
         }
     }

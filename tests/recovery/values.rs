@@ -19,3 +19,19 @@ fn id_zero_stays_zero_beside_a_column_that_load_data_must_convert() {
         assert_eq!(server.lines("SELECT id, flags + 0 FROM d.t ORDER BY id"), ["0\t5", "9223372036854775809\t6"]);
     });
 }
+
+#[test]
+fn an_id_whose_row_came_and_went_is_not_given_out_again() {
+    let table = Table::new("d", "t", 7, "id BIGINT AUTO_INCREMENT PRIMARY KEY, n INT");
+    let dir = scratch_dir();
+    let mut log = Log::create(dir.path(), Generation::V2);
+    log.insert(ts(1), &table, &row![1, 1]);
+    log.insert(ts(1), &table, &row![70, 1]);
+    log.delete(ts(2), &table, &row![70, 1]);
+    log.finish(ts(0), ts(2));
+    on_each_flavour(|server| {
+        server.exec(&table.create_sql());
+        redoubt().apply(&log.uri(), &server.uri()).run().assert_success();
+        assert_eq!(server.lines("INSERT INTO d.t (n) VALUES (2); SELECT id FROM d.t ORDER BY id"), ["1", "71"]);
+    });
+}

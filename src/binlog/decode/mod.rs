@@ -67,6 +67,13 @@ impl Decoder {
         }
     }
 
+    /// Takes the query event that begins a transaction.
+    pub fn begin(&mut self, header: &Header, body: &[u8], sink: &mut dyn TransactionSink) -> Result<()> {
+        let query = query::parse(&self.format, header, body, Preamble::default(), &mut self.inflater)?;
+        sink.begin(&query.context);
+        Ok(())
+    }
+
     fn rows(&mut self, header: &Header, body: &[u8], sink: &mut dyn TransactionSink) -> Result<()> {
         let mut event = RowsEvent::parse(&self.format, header, body)?;
         let ends_statement = event.ends_statement();

@@ -118,7 +118,7 @@ fn by_place(name: &str, offset: u64) -> Start {
 #[derive(Debug, Default)]
 struct Read {
     names: Vec<String>,
-    /// For each transaction, the first column of its new rows, and its statements; `!` marks one with an obstacle.
+    /// For each transaction, the first column of its new rows, and its statements; `!` marks one that was rolled back.
     changes: Vec<Vec<String>>,
     /// Before each transaction, and at the end.
     points: Vec<Point>,
@@ -173,7 +173,7 @@ impl TransactionSink for Read {
 
     fn query(&mut self, query: &Query) -> Result<()> {
         let word = String::from_utf8_lossy(&query.sql).split(' ').next().unwrap_or_default().to_owned();
-        self.changes.last_mut().unwrap().push(if query.obstacle.is_some() { format!("{word}!") } else { word });
+        self.changes.last_mut().unwrap().push(if query.is_undone { format!("{word}!") } else { word });
         Ok(())
     }
 }

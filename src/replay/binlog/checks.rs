@@ -29,6 +29,7 @@ use crate::target::objects::unseen::update_probe;
 use crate::target::{Fault, Session, Target};
 pub use events::must_pause_events;
 use traits::Forecast;
+pub use traits::Traits;
 use triggers::{Suspensions, TriggerForecast};
 use view::View;
 

@@ -114,6 +114,7 @@ impl Gatherer {
             settings: snapshot.settings.clone(),
             applier: snapshot.applier.clone(),
             temporaries: first.temporaries.clone(),
+            last_zone: first.last_zone.clone(),
             places: tables.iter().enumerate().map(|(at, bound)| (spelling.of(&bound.table.name), at)).collect(),
             schemas: snapshot.catalog.schemas().clone(),
             routes: routes.clone(),

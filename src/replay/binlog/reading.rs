@@ -79,10 +79,7 @@ impl Reading {
                 }
                 None => {}
             }
-            let is_unsigned = matches!(column.kind, Kind::Integer { min: 0, .. });
-            let zero_padded =
-                matches!(logged.size, Size::Fixed(_)) && (family == Family::Binary || column.collation.is_empty());
-            hints.push(Hint { unsigned: logged.unsigned.unwrap_or(is_unsigned), zero_padded, omit: false });
+            hints.push(hint(logged, column));
             let collation = collation.unwrap_or(&column.collation).clone();
             columns.push(model::Column { name: column.name.clone(), family, collation });
             kept.push(at);
@@ -104,6 +101,22 @@ impl Reading {
         };
         (findings.count() == before).then(|| Self { shape: shape.clone(), hints, layout: Arc::new(layout) })
     }
+
+    /// Hints that decode every column that the table stores, generated or not, and those columns. The table `is_identical`.
+    pub fn stored_columns(&self, table: &Table) -> (Vec<Hint>, Vec<Column>) {
+        let is_stored = |column: &Column| !column.generated || column.stored_from.is_some();
+        let hint =
+            |(logged, column): (&ShapedColumn, &Column)| Hint { omit: !is_stored(column), ..hint(logged, column) };
+        let hints = self.shape.columns.iter().zip(&table.columns).map(hint).collect();
+        (hints, table.columns.iter().filter(|column| is_stored(column)).cloned().collect())
+    }
+}
+
+fn hint(logged: &ShapedColumn, column: &Column) -> Hint {
+    let is_unsigned = matches!(column.kind, Kind::Integer { min: 0, .. });
+    let zero_padded =
+        matches!(logged.size, Size::Fixed(_)) && (logged.family == Family::Binary || column.collation.is_empty());
+    Hint { unsigned: logged.unsigned.unwrap_or(is_unsigned), zero_padded, omit: false }
 }
 
 /// Whether the table has just the shape's columns, in their order and of their types, as row events need it to.

@@ -240,8 +240,15 @@ impl<'a> LogScanner<'a> {
         if self.slice.is_empty() {
             return Ok(());
         }
-        let next =
-            Slice { from, start: self.slice.end, end: self.slice.end, is_pinned, temporaries, ..Slice::default() };
+        let next = Slice {
+            from,
+            start: self.slice.end,
+            end: self.slice.end,
+            is_pinned,
+            temporaries,
+            last_zone: self.contents.last_zone.clone(),
+            ..Slice::default()
+        };
         let slice = std::mem::replace(&mut self.slice, next);
         let ddls: u64 =
             slice.steps.iter().map(|step| BYTES_PER_STEP + step.query.sql.len() as u64 * COPIES_OF_A_DDL).sum();

@@ -6,18 +6,6 @@ use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex};
 
-use crate::error::{Code, Error, Result};
-use crate::filter::IgnoredEvents;
-use crate::ledger::bookmark::{Count, EventNumber};
-use crate::model::binlog::{Cursor, Hint, Point, Query, Rows, Shape, TransactionSink, Verb};
-use crate::model::{Change, ChangeSink, Layout, TableName};
-use crate::replay::rows::in_order::InOrder;
-use crate::replay::rows::split::{Registry, Share, Splitter, TableSource};
-use crate::sync::lock;
-use crate::target::applier::Applier;
-use crate::target::binding::Bound;
-use crate::target::context::Settings;
-use crate::target::{Spelling, Target};
 use ordered::{OrderedFeed, OrderedSink};
 
 use super::Replay;
@@ -26,6 +14,18 @@ use super::reading::Reading;
 use super::skips::Skips;
 use super::slice::Usage;
 use super::statement::{Classified, Temporaries};
+use crate::error::{Code, Error, Result};
+use crate::filter::IgnoredEvents;
+use crate::ledger::bookmark::{Count, EventNumber};
+use crate::model::binlog::{Cursor, Hint, Point, Query, QueryContext, Rows, Shape, TransactionSink, Verb};
+use crate::model::{Change, ChangeSink, Layout, TableName};
+use crate::replay::rows::in_order::InOrder;
+use crate::replay::rows::split::{Registry, Share, Splitter, TableSource};
+use crate::sync::lock;
+use crate::target::applier::Applier;
+use crate::target::binding::Bound;
+use crate::target::context::Settings;
+use crate::target::{Spelling, Target};
 
 const SHAPES_REMEMBERED: usize = 1 << 16;
 const REPORT_EVERY: u64 = 1 << 20;
@@ -36,8 +36,9 @@ pub struct SinkContext {
     pub target: Arc<Target>,
     pub settings: Arc<Settings>,
     pub applier: Option<Arc<Applier>>,
-    /// Those that exist at the start.
+    /// As the first slice has them.
     pub temporaries: Temporaries,
+    pub last_zone: Option<String>,
     pub routes: Arc<Routes>,
     pub registry: Arc<Registry>,
     /// The tables that are written in order, by their place in that list.
@@ -165,6 +166,7 @@ impl Sink<'_> {
             folded,
             in_order: route.order.map(|mode| OrderedFeed {
                 binding: reading.and_then(bind),
+                stored: reading.filter(|_| mode.is_recomputed).map(|reading| reading.stored_columns(&route.table)),
                 mode,
                 place: self.shared.places[&name],
             }),
@@ -174,6 +176,10 @@ impl Sink<'_> {
 }
 
 impl TransactionSink for Sink<'_> {
+    fn begin(&mut self, context: &QueryContext) {
+        self.ordered.begin(context);
+    }
+
     fn rows(&mut self, rows: &mut dyn Rows) -> Result<()> {
         self.event.1 += 1;
         let (event, address) = (self.event, Arc::as_ptr(rows.shape()) as usize);

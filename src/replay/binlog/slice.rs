@@ -33,6 +33,8 @@ pub struct Slice {
     pub has_effects: bool,
     /// Those that exist at its start.
     pub temporaries: Temporaries,
+    /// The last time zone that a transaction began with by then, as SQL.
+    pub last_zone: Option<String>,
 }
 
 /// The slices of a range, divided where the target stands.

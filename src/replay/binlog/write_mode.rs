@@ -7,6 +7,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
+use super::checks::Traits;
 use super::reading::{is_identical, key_of};
 use super::schema_snapshot::SchemaSnapshot;
 use super::slice::{Slice, Statements, Usage};
@@ -33,6 +34,8 @@ pub struct OrderedMode {
     pub rollback: Rollback,
     /// Its changes could be folded, and are, in order to check them as those of any folded table are.
     pub is_sampled: bool,
+    /// The target is a MySQL, which works out generated columns even for a row event, and these depend on the session.
+    pub is_recomputed: bool,
 }
 
 /// How a table's row events get to the target.
@@ -107,8 +110,8 @@ pub fn takes_events(
     snapshot.applier.is_some() && !usage.is_tainted && !has_gaps(job, name, false) && table.is_none_or(fits)
 }
 
-/// The tables whose foreign keys the target has to check or cascade, each with the changes for which it does.
-type Checked<'a> = BTreeMap<&'a TableName, Verbs>;
+/// The tables whose cascades the target has to run, each with the changes that set those off.
+type Cascading<'a> = BTreeMap<&'a TableName, Verbs>;
 
 impl WriteModes {
     pub fn of(slice: &Slice, snapshot: &SchemaSnapshot, job: &Job) -> Self {
@@ -164,8 +167,8 @@ impl WriteModes {
         slice: &'a Slice,
         snapshot: &SchemaSnapshot,
         is_selected: &dyn Fn(&TableName) -> bool,
-    ) -> Checked<'a> {
-        let mut cascading = Checked::new();
+    ) -> Cascading<'a> {
+        let mut cascading = Cascading::new();
         for (name, usage) in &slice.uses {
             for (effect, verbs) in hidden_changes(usage) {
                 let keys = snapshot.keys.cascades(name, [effect].into_iter());
@@ -219,7 +222,11 @@ fn hidden_changes(usage: &Usage) -> impl Iterator<Item = (Effect, Verbs)> {
 
 /// The tables that the target looks at or changes when it checks the keys of those that cascade, or that statements
 /// write. They have to be as on the source at that moment. Tables further away do not.
-fn around_keys<'a>(slice: &'a Slice, cascading: &Checked<'a>, snapshot: &'a SchemaSnapshot) -> HashSet<&'a TableName> {
+fn around_keys<'a>(
+    slice: &'a Slice,
+    cascading: &Cascading<'a>,
+    snapshot: &'a SchemaSnapshot,
+) -> HashSet<&'a TableName> {
     let keys = &snapshot.keys;
     let by_statements =
         slice.uses.iter().filter(|(_, usage)| usage.is_written_by_statement).map(|(name, _)| (name, Verbs::ALL));
@@ -259,17 +266,32 @@ fn ordered_mode(
         false if usage.is_in_statement => Rollback::Impossible,
         false => Rollback::ImpossibleAndIndependent,
     };
-    let computes =
-        |table: &Table| table.is_versioned || table.columns.iter().any(|column| column.stored_from.is_some());
+    let recomputes = snapshot.applier.as_ref().is_some_and(|applier| applier.recomputes_columns());
+    let is_recomputed = recomputes && table.is_some_and(|table| Traits::of(table).stores_by_session);
+    let computes = |table: &Table| {
+        table.is_versioned
+            || is_recomputed
+            || !recomputes && table.columns.iter().any(|column| column.stored_from.is_some())
+    };
     let means = match () {
         _ if !takes_events(name, usage, table, snapshot, job) => Means::Sql,
         _ if snapshot.may_have_triggers(name) || table.is_some_and(computes) => Means::OnlyEvents,
         // Only SQL can share a packet with the statement that records it.
         _ if fit != Fit::Key || rollback != Rollback::Possible => Means::Sql,
+        // An applier can fail to keep up such an index from the columns that a partial image has.
+        _ if usage.is_partial && table.is_some_and(|table| key_of(table).is_some() && table.has_computed_index()) => Means::Sql,
         _ => Means::Events,
     };
     let lists_dependents = is_loose && usage.is_tainted;
-    OrderedMode { means, fit, lists_dependents, cascades: Verbs::default(), rollback, is_sampled: false }
+    OrderedMode {
+        means,
+        fit,
+        lists_dependents,
+        cascades: Verbs::default(),
+        rollback,
+        is_sampled: false,
+        is_recomputed: is_recomputed && means != Means::Sql,
+    }
 }
 
 fn statement_mode(reach: &Reach, Statements { effects, .. }: &Statements, snapshot: &SchemaSnapshot) -> StatementMode {

@@ -141,6 +141,14 @@ fn stumble(mut trouble: Trouble, note: Option<Note>, tables: &[Bound]) -> Stumbl
         let cause = "a statement needs a temporary table, which went with an earlier connection of this job";
         return Error::new(Code::NeedsInput, cause, RESTORE).into();
     }
+    if let (Trouble::Count { expected: 0, .. }, Some(table)) = (&trouble, note.and_then(|note| note.table)) {
+        let cause = format!(
+            "the target works out another value than the source's for a generated column of {}",
+            tables[table].table.name
+        );
+        let next = "Set time-zone=NAME in the sink URI to the zone that the source's sessions had, and run the same job again.";
+        return Stumble { error: Error::new(Code::TimeZone, cause, next), note, is_misfit: false };
+    }
     if trouble.code_in(&[ROW_NOT_FOUND]) {
         trouble = Trouble::Count { expected: 1, found: 0 };
     }

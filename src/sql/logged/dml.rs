@@ -118,7 +118,7 @@ struct Seen {
     selected_rows: bool,
     queries: usize,
     aggregate: bool,
-    /// GROUP BY, or a window.
+    /// GROUP BY, a window, or a second query beside the first.
     groups: bool,
     returning: bool,
     /// A WHERE outside of any parentheses.
@@ -344,7 +344,8 @@ impl<'a> Walk<'a> {
             b"UNION" | b"EXCEPT" | b"INTERSECT" => {
                 self.leave_lists();
                 self.seen.selected_rows |= is_top;
-                self.seen.queries += 1;
+                self.seen.groups = true;
+                self.seen.from = true;
             }
             b"WHERE" => {
                 self.leave_lists();

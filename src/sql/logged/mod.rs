@@ -20,9 +20,9 @@ pub use reread::{
     fills_by_chance, has_random_default, is_random, narrowed, replaces_schema, schema_defaults, tidb_type,
 };
 
+use super::Statement;
 use super::charset::Charset;
 use super::lexer::{Kind, Scanner, Syntax};
-use super::{Action, Statement};
 use crate::model::binlog::Query;
 use crate::model::{Flavor, TableName};
 

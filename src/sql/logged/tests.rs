@@ -4,7 +4,7 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::model::quote;
-use crate::sql::Clause;
+use crate::sql::{Action, Clause};
 
 fn query(sql: impl AsRef<[u8]>, modes: &[&'static str], collation: u32) -> Query {
     let mut query = Query { sql: sql.as_ref().to_vec(), schema: "db".to_owned(), ..Query::default() };

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::error::Result;
 use crate::ledger::bookmark::EventNumber;
 use crate::model::TableName;
-use crate::model::binlog::{Query, Rows, Shape, TransactionSink, Verb};
+use crate::model::binlog::{Query, QueryContext, Rows, Shape, TransactionSink, Verb};
 use crate::replay::binlog::origin::Opening;
 use crate::replay::binlog::slice::Usage;
 use crate::replay::binlog::statement::{Classified, Reach, RowStatement, Temporaries};
@@ -37,6 +37,7 @@ pub struct TransactionContents {
     pub event: EventNumber,
     /// These and the rest outlast the transaction.
     pub temporaries: Temporaries,
+    pub last_zone: Option<String>,
     /// Earlier runs have written up to here, and their temporary tables are gone.
     pub resumed_after: EventNumber,
     pub accounts: bool,
@@ -83,6 +84,10 @@ impl TransactionContents {
 }
 
 impl TransactionSink for TransactionContents {
+    fn begin(&mut self, context: &QueryContext) {
+        self.last_zone = context::logged_zone(context).cloned().or(self.last_zone.take());
+    }
+
     fn rows(&mut self, rows: &mut dyn Rows) -> Result<()> {
         self.event.1 += 1;
         let shape: &Arc<Shape> = rows.shape();

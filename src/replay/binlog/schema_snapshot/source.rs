@@ -68,7 +68,10 @@ impl SchemaSnapshot {
         session: &mut Session,
     ) -> Result<()> {
         let has_text = |slice: &&Slice| !slice.steps.is_empty() || !slice.statements.is_empty();
-        let Some(first) = slices.iter().find(has_text) else { return Ok(()) };
+        // MySQL works out generated columns in the session's zone.
+        let is_stated = session.target.uri.time_zone.is_some();
+        let own_zone = SOURCES_OWN_ZONE.to_owned();
+        let Some(first) = slices.iter().find(has_text).or(slices.first().filter(|_| is_stated)) else { return Ok(()) };
         let binlog = replay.binlog.clone();
         let from = first.from.clone();
         let to = stop.clone();
@@ -77,8 +80,11 @@ impl SchemaSnapshot {
 
         let steps = slices.iter().flat_map(|slice| &slice.steps);
         let of_statements = slices.iter().flat_map(|slice| slice.statements.values()).flat_map(|all| &all.zones);
-        let logged: BTreeSet<&String> =
-            steps.filter_map(|step| logged_zone(&step.query.context)).chain(of_statements).collect();
+        let logged: BTreeSet<&String> = steps
+            .filter_map(|step| logged_zone(&step.query.context))
+            .chain(of_statements)
+            .chain(is_stated.then_some(&own_zone))
+            .collect();
         for logged in logged {
             let zone = if logged == SOURCES_OWN_ZONE {
                 let stated = session.target.uri.time_zone.clone();

@@ -9,16 +9,21 @@ use crate::replay::binlog::statement::{RowStatement, Temporaries};
 use crate::replay::binlog::write_mode::{Means, OrderedMode};
 use crate::replay::rows::in_order::{InOrder, Note, Payload, Rollback, joined};
 use crate::replay::verify::keyed::shown_key;
+use crate::target::ROW_SQL_MODE;
 use crate::target::applier::statement_length;
 use crate::target::binding::Binding;
+use crate::target::catalog::Table;
+use crate::target::column::Column;
 use crate::target::context::{self, SourceThread};
-use crate::target::render::statement_bytes;
-use crate::target::row_changes::{Fit, RowChanges};
+use crate::target::render::{Expect, statement_bytes};
+use crate::target::row_changes::{Fit, RowChanges, misfit_probe};
 use crate::target::zone::Zone;
 
 pub struct OrderedFeed {
     /// `None` for a table whose rows can go only as events.
     pub binding: Option<Binding>,
+    /// For a table that is recomputed: how to decode all that it stores.
+    pub stored: Option<(Vec<Hint>, Vec<Column>)>,
     pub mode: OrderedMode,
     pub place: usize,
 }
@@ -36,6 +41,9 @@ pub struct OrderedSink<'a> {
     pub temporaries: Temporaries,
     pub transaction: Option<Transaction>,
     last_session: Option<LastSession>,
+    /// The last that a transaction began with, and the present one's mode.
+    last_zone: Option<String>,
+    sql_mode: Vec<&'static str>,
     zone: Zone,
 }
 
@@ -47,8 +55,15 @@ impl<'a> OrderedSink<'a> {
             temporaries: shared.temporaries.clone(),
             transaction: None,
             last_session: None,
+            last_zone: shared.last_zone.clone(),
+            sql_mode: Vec::new(),
             zone: Zone::fixed(0),
         }
+    }
+
+    pub fn begin(&mut self, context: &QueryContext) {
+        self.last_zone = context::logged_zone(context).cloned().or(self.last_zone.take());
+        self.sql_mode.clone_from(&context.sql_mode);
     }
 
     fn note(&self, event: EventNumber, table: Option<usize>, rollback: Rollback) -> Note {
@@ -78,7 +93,11 @@ impl<'a> OrderedSink<'a> {
             (Some(applier), _) if means == Means::OnlyEvents || means == Means::Events && !is_large => {
                 let mut encoded = Vec::new();
                 applier.encode(&rows.event(), cascades, &mut encoded);
-                self.in_order.push(Note { payload: Payload::RowEvent, changes: rows.count()?, ..note }, &encoded)
+                let event = Note { payload: Payload::RowEvent, changes: rows.count()?, ..note };
+                match feed.stored.as_ref().zip(feed.binding.as_ref()) {
+                    Some((stored, binding)) => self.push_recomputed(rows, event, &encoded, stored, &binding.table),
+                    None => self.in_order.push(event, &encoded),
+                }
             }
             (_, Some(binding)) if cascades => {
                 self.in_order.push(note, b"SET foreign_key_checks = 1")?;
@@ -88,6 +107,32 @@ impl<'a> OrderedSink<'a> {
             (_, Some(binding)) => self.render(rows, note, binding, feed.mode, hints),
             (_, None) => Err(Error::internal("rows can go neither as events nor as SQL")),
         }
+    }
+
+    /// The log need not have the zone of a row's session, so the likeliest is taken, and each row is checked afterwards.
+    fn push_recomputed(
+        &mut self,
+        rows: &mut dyn Rows,
+        event: Note,
+        encoded: &[u8],
+        (hints, columns): &(Vec<Hint>, Vec<Column>),
+        table: &Table,
+    ) -> Result<()> {
+        let note = Note { payload: Payload::Sql(None), changes: 0, ..event };
+        let logged = self.last_zone.as_deref().unwrap_or(context::SOURCES_OWN_ZONE);
+        let zone = self.shared.settings.zones.get(logged).map_or(logged, String::as_str);
+        let lax_modes =
+            self.sql_mode.iter().copied().filter(|mode| !mode.starts_with("STRICT") && *mode != "TRADITIONAL");
+        self.in_order.push(
+            note,
+            format!("SET time_zone = {zone}, sql_mode = '{}'", Vec::from_iter(lax_modes).join(",")).as_bytes(),
+        )?;
+        self.in_order.push(event, encoded)?;
+        self.in_order.push(note, format!("SET time_zone = '+00:00', sql_mode = '{ROW_SQL_MODE}'").as_bytes())?;
+        rows.decode(hints, &mut |old, new| match misfit_probe(table, columns, [old, new], &self.zone) {
+            Some(probe) => self.in_order.push(Note { payload: Payload::Sql(Some(Expect::Exactly(0))), ..note }, &probe),
+            None => Ok(()),
+        })
     }
 
     fn render(

@@ -9,7 +9,7 @@
 pub mod boundary;
 pub mod checksums;
 mod cursor;
-mod decode;
+pub mod decode;
 pub mod event;
 mod events;
 mod file_header;

@@ -268,6 +268,9 @@ fn describe(status: &Status) -> String {
     if let Some((from, until)) = status.recoverable_from.zip(status.recoverable_until) {
         line("Recoverable", format!("{from} to {until}"));
     }
+    if let Some(obstacle) = &status.obstacle {
+        line("Obstacle", format!("a statement in {} cannot be replayed: {}", obstacle.file, obstacle.reason));
+    }
     status.gaps.iter().for_each(|gap| line("Gap", describe_gap(gap)));
     let (held, free) = (format_size(status.disk.used_bytes), format_size(status.disk.available_bytes));
     line("Disk", format!("{held} held, {free} free"));

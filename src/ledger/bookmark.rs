@@ -94,8 +94,8 @@ pub struct InFlightSlice {
     pub in_order: BTreeSet<TableName>,
     /// Those are complete, and the others may be anywhere in the slice.
     pub folding: bool,
-    /// The target's, if some of those changes cannot roll back. A crash can keep such a change and lose its record.
-    pub epoch: Option<u64>,
+    /// When the target started, if some of those changes cannot roll back. A restart can part them from their record.
+    pub target_started: Option<u64>,
 }
 
 impl Bookmark {

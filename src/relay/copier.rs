@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::directory::{Key, failure, private, sync_directory};
+use super::obstacle::ObstacleWatch;
 use super::resume_plan::{fork, purged};
 use super::run::Relay;
 use super::syncer::{Mark, Syncer};
@@ -55,6 +56,7 @@ pub struct Copier<'a> {
     /// Absent until that file's format description has come.
     open: Option<Open>,
     overlap: Option<Overlap>,
+    obstacles: ObstacleWatch,
     /// The source has sent something new that will be kept, or has said that there is nothing.
     pub is_live: bool,
 }
@@ -83,7 +85,17 @@ impl<'a> Copier<'a> {
     pub fn fetching(relay: &'a Relay, syncer: &'a Syncer, held: &Held, file: &str) -> Result<Self> {
         let key = Key::new(&held.sub, file).ok_or_else(|| Error::internal("a binlog's name has no number"))?;
         let (sub, carried) = (held.sub.clone(), held.origin.gtids.clone());
-        Ok(Self { relay, syncer, sub, carried, key, open: None, overlap: None, is_live: false })
+        Ok(Self {
+            relay,
+            syncer,
+            sub,
+            carried,
+            key,
+            open: None,
+            overlap: None,
+            obstacles: ObstacleWatch::default(),
+            is_live: false,
+        })
     }
 
     /// For a stream from the anchor of the newest file.
@@ -222,6 +234,7 @@ impl<'a> Copier<'a> {
             self.write(event)?;
         }
         let Some(open) = &mut self.open else { return Ok(()) };
+        self.obstacles.take(&open.format, header, event, &self.key.name, &self.relay.directory)?;
         if let Err(error) = open.tracker.take(header, event) {
             return Err(self.damage(&error.cause).into());
         }

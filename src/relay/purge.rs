@@ -61,6 +61,7 @@ pub async fn on_request(
         if let Ok((_, now)) = stock(&directory) {
             handle.status.send_modify(|status| {
                 (status.gaps, status.disk, status.recoverable_from) = (now.gaps, now.disk, now.recoverable_from);
+                status.obstacle = now.obstacle;
             });
         }
         Ok(purged)

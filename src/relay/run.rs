@@ -10,6 +10,7 @@ use super::archive::{Archive, Form};
 use super::copier::{Copier, End};
 use super::directory::{Directory, Listing, Stored, blocking, file_number};
 use super::lag::{self, Sighting};
+use super::obstacle::Obstacle;
 use super::recorder::{self, Recorded};
 use super::resume_plan::{ResumePlan, SourceScan};
 use super::source::Source;
@@ -169,7 +170,7 @@ async fn take_stock(relay: &Arc<Relay>, archive: Option<&Archive>) -> Result<()>
     let archive = archive.map(|archive| archive.status(&listing));
     relay.change(|status| {
         (status.gaps, status.disk, status.archive) = (stock.gaps, stock.disk, archive);
-        status.recoverable_from = stock.recoverable_from;
+        (status.recoverable_from, status.obstacle) = (stock.recoverable_from, stock.obstacle);
     });
     Ok(())
 }
@@ -190,7 +191,10 @@ pub fn stock(directory: &Directory) -> Result<(Listing, Status)> {
     let after_hole = listing.files.windows(2).rfind(is_hole).map(|pair| &pair[1]);
     let first = first.into_iter().chain(after_hole).max_by_key(|file| &file.key);
     let recoverable_from = first.and_then(|file| directory.begun(&file.key));
-    let status = Status { gaps, recoverable_from, disk: directory.disk(&listing)?, ..Status::default() };
+    // Nor a statement that cannot be replayed.
+    let obstacle = Obstacle::read(directory)?.filter(|obstacle| Some(obstacle.time) >= recoverable_from);
+    let recoverable_from = obstacle.as_ref().map(|obstacle| obstacle.time).or(recoverable_from);
+    let status = Status { gaps, obstacle, recoverable_from, disk: directory.disk(&listing)?, ..Status::default() };
     Ok((listing, status))
 }
 

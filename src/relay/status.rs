@@ -6,6 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::obstacle::Obstacle;
 use crate::model::GtidSet;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -29,6 +30,8 @@ pub struct Status {
     pub lag_seconds: Option<f64>,
     /// When the oldest file after the last gap was begun, and when the newest transaction committed.
     pub recoverable_from: Option<Timestamp>,
+    /// Why it is later than the oldest file.
+    pub obstacle: Option<Obstacle>,
     pub recoverable_until: Option<Timestamp>,
     pub gaps: Vec<Gap>,
     pub archive: Option<ArchiveStatus>,

@@ -18,8 +18,10 @@ pub struct Syntax {
     pub charset: Charset,
     pub ansi_quotes: bool,
     pub no_backslash_escapes: bool,
-    /// `/*M! */` is a plain comment, as it is to MySQL.
-    pub skips_mariadb_comments: bool,
+    /// `/*M! */` is a plain comment, and there are no sequences.
+    pub is_mysql: bool,
+    /// MariaDB's `sql_mode=ORACLE`.
+    pub is_oracle: bool,
     /// The text is from a redo log. Numbers, variables and dotted names are then plain words and symbols.
     pub is_tidb: bool,
 }
@@ -50,7 +52,7 @@ pub enum Kind {
 #[derive(Clone, Copy)]
 pub struct Scanner<'a> {
     sql: &'a [u8],
-    syntax: Syntax,
+    pub syntax: Syntax,
     pub kind: Kind,
     start: usize,
     end: usize,
@@ -326,7 +328,7 @@ impl<'a> Scanner<'a> {
                 }
                 [b'/', b'*', b'!', ..] => self.enter_comment(3 + self.version(&rest[3..])),
                 [b'/', b'*', b'T', b'!', ..] if self.syntax.is_tidb => self.enter_comment(4 + features(&rest[4..])),
-                [b'/', b'*', b'M', b'!', ..] if !self.syntax.skips_mariadb_comments => {
+                [b'/', b'*', b'M', b'!', ..] if !self.syntax.is_mysql => {
                     self.enter_comment(4 + self.version(&rest[4..]))
                 }
                 [b'/', b'*', ..] => match memchr::memmem::find(&rest[2..], b"*/") {

@@ -97,7 +97,7 @@ pub fn split(sql: &[u8]) -> Result<Vec<&[u8]>, String> {
 }
 
 fn scanner(sql: &[u8]) -> Scanner<'_> {
-    Scanner::new(sql, Syntax { is_tidb: true, skips_mariadb_comments: true, ..Syntax::default() })
+    Scanner::new(sql, Syntax { is_tidb: true, is_mysql: true, ..Syntax::default() })
 }
 
 /// Whether the scanner stands at a token. It is an error if something is left open there.

@@ -6,7 +6,7 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Connection, Fault, Row};
+use super::{Connection, Fault, Row, Session};
 use crate::error::{Code, Error};
 use crate::model::Flavor;
 
@@ -18,6 +18,11 @@ const STARTED: &str = "(UUID_SHORT() >> 24 & 0xffffffff)";
 /// Which server this is and, if it does not sync its commits, since when it has run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Epoch(pub u64);
+
+/// When the server started. Any restart empties its MEMORY tables, and can lose the last writes to MyISAM ones.
+pub async fn start_time(session: &mut Session) -> Result<u64, Error> {
+    Ok(session.row("reading when the target started", format!("SELECT {STARTED}")).await?.number(0).unwrap_or_default())
+}
 
 pub fn went_back() -> Fault {
     Fault::Fatal(Error::new(

@@ -147,7 +147,6 @@ fn sequences_go_on_where_the_source_left_them() {
     });
 }
 
-
 #[test]
 fn account_statements_run_only_on_request() {
     for (user, flags) in [("skipped", &[][..]), ("replayed", &["--accounts"])] {

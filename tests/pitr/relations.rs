@@ -189,7 +189,8 @@ fn an_event_that_has_run_on_the_target_is_refused() {
     on_each(&format!("{AUDITED}; CREATE EVENT tidy ON SCHEDULE EVERY 1 SECOND DO DELETE FROM audit"), |stage| {
         stage.write(CHANGES);
         stage.target.exec("SET GLOBAL event_scheduler = ON");
-        let has_run = "SELECT COUNT(*) FROM information_schema.events WHERE last_executed > created + INTERVAL 1 SECOND";
+        let has_run =
+            "SELECT COUNT(*) FROM information_schema.events WHERE last_executed > created + INTERVAL 1 SECOND";
         wait_until("the event", || stage.target.number(has_run) == 1);
         stage.refuse(&[], &["tidy", "has run on the target", "scheduled-events"]);
     });
@@ -201,5 +202,15 @@ fn a_cascade_through_a_table_that_the_side_server_lacks_is_refused() {
         stage.target.exec("SET foreign_key_checks = 0; DROP TABLE shop.parent, shop.child");
         stage.write("INSERT INTO toy VALUES (400, 20); DELETE FROM parent WHERE id = 1");
         refused_if_cascades_are_hidden(stage, "shop.toy", "shop.child");
+    });
+}
+
+#[test]
+fn a_filter_follows_the_cascades_of_a_renamed_parent() {
+    let setup = "CREATE TABLE p (id INT PRIMARY KEY); INSERT INTO p VALUES (1), (2);
+         CREATE TABLE c (id INT PRIMARY KEY, FOREIGN KEY (id) REFERENCES p (id) ON DELETE CASCADE); INSERT INTO c VALUES (1), (2)";
+    on_each(setup, |stage| {
+        stage.write("RENAME TABLE p TO p2; DELETE FROM p2 WHERE id = 1");
+        stage.recover(&["--filter", "shop.c"]);
     });
 }

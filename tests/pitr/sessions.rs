@@ -115,3 +115,51 @@ fn ddls_and_statements_run_in_any_character_set_and_mode() {
         stage.recover(&[]);
     });
 }
+
+#[test]
+fn a_triggers_strings_do_not_hide_what_it_writes() {
+    let setup = "CREATE TABLE notes (a VARCHAR(9), b VARCHAR(9)); CREATE TABLE stock (id INT PRIMARY KEY, n INT); INSERT INTO stock VALUES (1, 9);
+         CREATE TRIGGER taking BEFORE INSERT ON notes FOR EACH ROW
+           BEGIN SET NEW.a = 'can''t'; UPDATE stock SET n = n - 1; SET NEW.b = 'won''t'; END";
+    on_each(setup, |stage| {
+        stage.write("UPDATE stock SET n = 100; SET binlog_format = STATEMENT; INSERT INTO notes VALUES ('', '')");
+        stage.recover(&[]);
+    });
+}
+
+#[test]
+fn a_skipped_statement_taints_what_it_would_have_reached() {
+    on_each(SHOP, |stage| {
+        let through_view = stage.write("SET binlog_format = STATEMENT; DELETE FROM open_orders");
+        stage.write("SET binlog_format = STATEMENT; INSERT INTO aside SELECT COUNT(*) FROM orders");
+        stage.refuse(&["--skip-gtid", &through_view], &["dependent-changes", "shop.orders"]);
+    });
+    on_only(Flavour::MariaDb, SHOP, |stage| {
+        let mut db = session(&stage.source);
+        db.exec("SET binlog_format = MIXED; CREATE TEMPORARY TABLE first (n INT); INSERT INTO first VALUES (1)");
+        let filling = stage.source.last_gtid();
+        db.exec("CREATE TEMPORARY TABLE second SELECT * FROM first; INSERT INTO aside SELECT * FROM second");
+        stage.refuse(&["--skip-gtid", &filling], &["dependent-changes", "shop.aside"]);
+    });
+}
+
+#[test]
+fn rolled_back_rows_that_a_temporary_table_keeps_are_not_lost_silently() {
+    on_only(Flavour::MariaDb, SHOP, |stage| {
+        stage.write(
+            "SET binlog_format = STATEMENT; CREATE TEMPORARY TABLE kept (n INT) ENGINE=MEMORY;
+             BEGIN; INSERT INTO rate VALUES (7); INSERT INTO kept SELECT n FROM rate; ROLLBACK; INSERT INTO aside SELECT n FROM kept",
+        );
+        stage.refuse(&[], &["shop.rate", "rolled back"]);
+    });
+}
+
+#[test]
+fn nextval_is_an_ordinary_name_where_it_means_no_sequence() {
+    on_each("CREATE TABLE seq (nextval INT); INSERT INTO seq VALUES (1)", |stage| {
+        stage.write(stage.either("CREATE FUNCTION nextval(n INT) RETURNS INT DETERMINISTIC RETURN n + 1", "DO 0"));
+        stage.write("SET binlog_format = STATEMENT; UPDATE seq s SET s.nextval = s.nextval + 1");
+        stage.write(stage.either("SET binlog_format = STATEMENT; INSERT INTO seq VALUES (nextval(5))", "DO 0"));
+        stage.recover(&[]);
+    });
+}

@@ -95,7 +95,6 @@ fn a_statement_on_a_table_left_out_is_no_obstacle() {
     });
 }
 
-
 /// MySQL refuses these while it writes GTIDs.
 #[test]
 fn a_ddl_whose_rows_the_log_lacks_is_refused() {
@@ -124,7 +123,7 @@ fn a_left_out_statement_whose_trigger_wrote_a_selected_table_is_brought_in() {
     );
     on_each(&tables, |stage| {
         stage.write("SET binlog_format = STATEMENT; INSERT INTO other VALUES (1, 5); INSERT INTO third VALUES (1)");
-        
+
         stage.apply(&["--filter", "twin.*", "--dry-run"]).run().assert_success();
         stage.apply(&["--filter", "shop.third"]).run().assert_success();
         assert_eq!(stage.found("SELECT * FROM third; SELECT * FROM total"), ["1", "0"]);

@@ -258,8 +258,10 @@ fn a_minimal_image_whose_key_has_a_generated_column_needs_row_events() {
     on_only(Flavour::MySql, setup, |stage| {
         stage.write("SET binlog_row_image = MINIMAL; UPDATE t SET v = 7 WHERE b = 2");
         stage.apply_as_sql(&[]).run().assert_refused(&["LOG_UNSUPPORTED", "shop.t"]);
-stage.assert_untouched();
-stage.recover(&[]); }); }
+        stage.assert_untouched();
+        stage.recover(&[]);
+    });
+}
 
 #[test]
 fn a_minimal_image_finds_its_row_by_whichever_unique_key_it_has() {

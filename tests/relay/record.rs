@@ -44,3 +44,19 @@ fn the_sources_identity_zone_and_settings_are_in_the_directory_and_the_archive()
         assert_eq!(self::records(store.path()), records);
     }
 }
+
+#[test]
+fn the_recoverable_range_starts_after_a_statement_that_cannot_be_replayed() {
+    for flavour in Flavour::private() {
+        let (source, dir) = (Source::start(flavour, &[]), scratch_dir());
+        source.exec("CREATE DATABASE d; CREATE TABLE d.t (a TEXT)");
+        let mut relay = Relay(command(&source.uri(), dir.path(), &[]).spawn());
+        source.exec("SET binlog_format = STATEMENT, timestamp = 2000000000; INSERT INTO d.t VALUES (UUID())");
+        source.exec("SET binlog_format = STATEMENT, timestamp = 2000000060; INSERT INTO d.t VALUES (NOW())");
+        relay.catch_up(&source);
+        let status = relay.until("the obstacle", |status| !status["obstacle"].is_null());
+        assert_eq!(status["recoverable_from"], "2033-05-18T03:33:20Z");
+        assert!(status["obstacle"]["reason"].as_str().unwrap().contains("UUID()"));
+        relay.stop();
+    }
+}

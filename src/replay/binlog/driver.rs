@@ -117,7 +117,7 @@ impl Driver<'_> {
         let Self { replay, scan, slices, ref stored, ref mut earlier, ref mut tables, .. } = *self;
         let TargetTables { snapshot, triggers, gatherer } = tables;
         resume_checks::check_accounts(&scan.slices, &earlier.bookmark)?;
-        resume_checks::check_rollback(&earlier.bookmark, snapshot, &session.target)?;
+        resume_checks::check_rollback(&earlier.bookmark, snapshot, session).await?;
         overview::lay_out(&replay.job, &snapshot.names, slices);
         check_start(replay, earlier, slices, snapshot, session, findings).await?;
         origin::note_statements(&replay.job, &scan.slices);
@@ -271,10 +271,7 @@ async fn find_dependencies(
     suspended: &Suspended,
     session: &mut Session,
 ) -> Result<(Surroundings, Option<AllKeys>)> {
-    let has_statements = scan
-        .slices
-        .iter()
-        .any(|slice| !slice.statements.is_empty() || slice.steps.iter().any(|step| step.source.is_some()));
+    let has_statements = scan.slices.iter().any(Slice::has_statements);
     if !has_statements && !job.options.is_filtered() {
         return Ok(Default::default());
     }

@@ -12,8 +12,8 @@ use super::statement::Reach;
 use super::steps::{BinlogStep, Object};
 use crate::error::Result;
 use crate::ledger::triggers::Suspended;
-use crate::model::TableName;
 use crate::model::binlog::Query;
+use crate::model::{Flavor, TableName};
 use crate::replay::preflight::triggers::renames;
 use crate::sql::{self, Action, Body, Verbs};
 use crate::target::{Row, Session};
@@ -82,19 +82,23 @@ pub struct StoredPrograms {
 impl StoredPrograms {
     /// `tables` are the target's.
     pub async fn read(tables: &BTreeSet<TableName>, suspended: &Suspended, session: &mut Session) -> Result<Self> {
-        let add = |programs: &mut Self, row: Row| {
-            let name = TableName::new(row.text(1), row.text(2)).to_lowercase();
-            let body = Body::read(row.bytes(3).unwrap_or_default(), &name.schema, &row.text(4));
-            if row.text(0) != "TRIGGER" {
-                return drop(programs.others.insert((name, row.text(0).into()), body));
+        let flavor = session.target.flavor;
+        let add = |(programs, garbled): &mut (Self, Vec<Row>), row: Row| {
+            let text = row.bytes(3).unwrap_or_default();
+            // MySQL's catalogue drops the escapes from a program's strings.
+            if flavor == Flavor::MySql && row.text(0) != VIEW && memchr::memchr2(b'\'', b'"', text).is_some() {
+                return garbled.push(row);
             }
-            let fires_on =
-                row.text(6).split(',').map(|verb| Verbs::of(verb.as_bytes())).fold(Verbs::default(), Verbs::with);
-            let table = TableName::new(row.text(1), row.text(5)).to_lowercase();
-            programs.triggers.entry(table).or_default().push(TriggerBody { name, fires_on, body });
+            programs.add_listed(&row, Body::read(text, &row.text(1), &row.text(4), flavor));
         };
-        let mut programs =
-            session.each_row(DOING, PROGRAMS, Self::default, add).await?.map_err(|fault| fault.into_error(DOING))?;
+        let listed = session.each_row(DOING, PROGRAMS, Default::default, add).await?;
+        let (mut programs, garbled) = listed.map_err(|fault| fault.into_error(DOING))?;
+        for row in garbled {
+            let name = TableName::new(row.text(1), row.text(2));
+            let shown = session.row(DOING, format!("SHOW CREATE {} {}", row.text(0), name.quoted())).await?;
+            let text = shown.bytes(2).unwrap_or_default();
+            programs.add_listed(&row, Body::of_definition(text, &name.schema, &row.text(4), flavor));
+        }
         for (table, trigger) in
             suspended.0.iter().flat_map(|(table, triggers)| triggers.iter().map(move |one| (table, one)))
         {
@@ -108,6 +112,18 @@ impl StoredPrograms {
         Ok(Self { has_zone_tables: converted.bytes(0).is_some(), ..programs })
     }
 
+    /// `row` is one of [`PROGRAMS`].
+    fn add_listed(&mut self, row: &Row, body: Body) {
+        let name = TableName::new(row.text(1), row.text(2)).to_lowercase();
+        if row.text(0) != "TRIGGER" {
+            return drop(self.others.insert((name, row.text(0).into()), body));
+        }
+        let fires_on =
+            row.text(6).split(',').map(|verb| Verbs::of(verb.as_bytes())).fold(Verbs::default(), Verbs::with);
+        let table = TableName::new(row.text(1), row.text(5)).to_lowercase();
+        self.triggers.entry(table).or_default().push(TriggerBody { name, fires_on, body });
+    }
+
     fn add_tables<'a>(&mut self, names: impl IntoIterator<Item = &'a TableName>) {
         for name in names {
             self.tables.entry(name.to_lowercase()).or_default().insert(name.clone());
@@ -118,8 +134,9 @@ impl StoredPrograms {
     /// steps that `have_run` leave them.
     pub fn trace(mut self, slices: &mut [Slice], lineage: &mut Lineage, have_run: impl Fn(&BinlogStep) -> bool) {
         self.add_tables(lineage.lives.iter().flat_map(|life| &life.names));
-        let reaches = slices.iter().flat_map(|slice| slice.statements.keys());
+        let reaches = slices.iter().flat_map(|slice| slice.statements.keys().chain(slice.skipped_statements.keys()));
         self.temporaries = reaches.flat_map(|reach| reach.temporary_writes.clone()).collect();
+        let mut tainted_temporaries = HashMap::new();
         for slice in slices.iter_mut() {
             for step in &mut slice.steps {
                 if let Some((source, effects)) = &mut step.source {
@@ -143,8 +160,38 @@ impl StoredPrograms {
                     }
                 }
             }
+            self.taint(slice, lineage, &mut tainted_temporaries);
         }
         note_lost_programs(slices, have_run);
+    }
+
+    /// Taints what the slice's skipped statements would have written beyond their own text, and what is written from a
+    /// temporary table that lacks their work. `temporaries` are those, each with the skipped transaction.
+    fn taint(&self, slice: &Slice, lineage: &mut Lineage, temporaries: &mut HashMap<TableName, u64>) {
+        for (reach, &number) in &slice.skipped_statements {
+            let effects = self.effects(reach);
+            let anything = effects.hidden.iter().flat_map(|_| self.tables.values().flatten());
+            effects.writes.iter().chain(anything).for_each(|name| lineage.taint_by(name, number, number));
+            for name in reach.temporary_writes.iter().chain(&effects.temporaries) {
+                temporaries.entry(name.clone()).or_insert(number);
+            }
+        }
+        let mut followed = 0;
+        while std::mem::replace(&mut followed, temporaries.len()) < temporaries.len() {
+            let creations = slice.steps.iter().filter_map(|step| Some((&step.names[..], step.source.as_ref()?)));
+            let creations = creations.map(|(created, (source, effects))| (created, &source.reach, effects));
+            let changes = slice.statements.iter().map(|(reach, statements)| (&[][..], reach, &statements.effects));
+            for (created, reach, effects) in creations.chain(changes) {
+                let used = reach.temporary_reads.iter().chain(&reach.temporary_writes).chain(&effects.temporaries);
+                let Some(&number) = used.filter_map(|name| temporaries.get(name)).min() else { continue };
+                for name in created.iter().chain(&reach.writes).chain(&effects.writes) {
+                    lineage.taint_by(name, slice.end.transactions, number);
+                }
+                for name in reach.temporary_writes.iter().chain(&effects.temporaries) {
+                    temporaries.entry(name.clone()).or_insert(number);
+                }
+            }
+        }
     }
 
     fn follow(&mut self, step: &BinlogStep) {

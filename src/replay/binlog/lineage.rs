@@ -26,6 +26,8 @@ pub struct Life {
 pub struct Lineage {
     spelling: Spelling,
     current: HashMap<TableName, Identity>,
+    /// Every table that has had each name, in the order in which they got it.
+    namesakes: HashMap<TableName, Vec<Identity>>,
     /// Schemas whose DDL was left out, with its transaction.
     tainted_schemas: HashMap<String, u64>,
     pub lives: Vec<Life>,
@@ -33,13 +35,20 @@ pub struct Lineage {
 
 impl Lineage {
     pub fn new(spelling: Spelling) -> Self {
-        Self { spelling, current: HashMap::new(), tainted_schemas: HashMap::new(), lives: Vec::new() }
+        Self {
+            spelling,
+            current: HashMap::new(),
+            namesakes: HashMap::new(),
+            tainted_schemas: HashMap::new(),
+            lives: Vec::new(),
+        }
     }
 
     /// The table that has this name in transaction `number`.
     pub fn identity(&mut self, name: &TableName, number: u64) -> Identity {
         *self.current.entry(self.spelling.of(name)).or_insert_with_key(|name| {
             let tainted_from = self.tainted_schemas.get(&name.schema).copied();
+            self.namesakes.entry(name.clone()).or_default().push(self.lives.len());
             self.lives.push(Life { names: vec![name.clone()], first_touched: number, tainted_from, ..Life::default() });
             self.lives.len() - 1
         })
@@ -47,12 +56,19 @@ impl Lineage {
 
     /// Once the whole range has been followed: the last table with this name that the log touches by transaction `number`.
     pub fn identity_by(&mut self, name: &TableName, number: u64) -> Identity {
-        let mut namesakes = (0..self.lives.len()).filter(|&identity| self.lives[identity].names.contains(name));
+        let mut namesakes = self.namesakes.get(name).into_iter().flatten().copied();
         let first = namesakes.clone().next();
         let identity = namesakes.rfind(|&identity| self.lives[identity].first_touched <= number).or(first);
         let identity = identity.unwrap_or_else(|| self.identity(name, number));
         self.lives[identity].first_touched = self.lives[identity].first_touched.min(number);
         identity
+    }
+
+    /// Taints the table that [`Self::identity_by`] gives, from transaction `from` on.
+    pub fn taint_by(&mut self, name: &TableName, number: u64, from: u64) {
+        let identity = self.identity_by(name, number);
+        let tainted_from = &mut self.lives[identity].tainted_from;
+        *tainted_from = Some(tainted_from.map_or(from, |earlier| earlier.min(from)));
     }
 
     /// For a schema, that is all its tables.
@@ -116,6 +132,7 @@ impl Lineage {
         let (identity, to) = (self.release(from, number), self.spelling.of(to));
         if !self.lives[identity].names.contains(&to) {
             self.lives[identity].names.push(to.clone());
+            self.namesakes.entry(to.clone()).or_default().push(identity);
         }
         self.current.insert(to, identity);
         identity

@@ -20,7 +20,7 @@ use crate::replay::evidence::Verdict;
 use crate::replay::job::{Findings, Job, stale};
 use crate::replay::verify::{self, why};
 use crate::replay::write::in_doubt;
-use crate::target::{Session, Spelling, Target, objects};
+use crate::target::{Session, Spelling, epoch, objects};
 
 pub async fn check_create_times(
     bookmark: &mut Bookmark,
@@ -44,16 +44,14 @@ pub async fn check_create_times(
     Ok(())
 }
 
-/// Refuses to go on in a slice whose changes to tables that cannot roll back may be further than its progress.
-pub fn check_rollback(bookmark: &Bookmark, snapshot: &SchemaSnapshot, target: &Target) -> Result<()> {
-    let Some(in_flight) = bookmark.in_flight.as_ref().filter(|in_flight| !in_flight.folding) else { return Ok(()) };
+/// Refuses to go on in a slice whose changes to tables that cannot roll back may not be where its progress is.
+pub async fn check_rollback(bookmark: &Bookmark, snapshot: &SchemaSnapshot, session: &mut Session) -> Result<()> {
+    let Some(in_flight) = &bookmark.in_flight else { return Ok(()) };
     let mut tables = in_flight.in_order.iter().filter_map(|name| snapshot.catalog.table(name));
-    match in_flight.epoch {
+    match in_flight.target_started {
         _ if bookmark.is_in_doubt => Err(in_doubt("an earlier run was stopped")),
-        Some(epoch) if epoch != target.epoch.map_or(0, |epoch| epoch.0) => {
-            Err(in_doubt("the target restarted without syncing its commits"))
-        }
-        None if tables.any(|table| !table.can_roll_back() && !table.is_view) => {
+        Some(started) if started != epoch::start_time(session).await? => Err(in_doubt("the target restarted")),
+        None if !in_flight.folding && tables.any(|table| !table.can_roll_back() && !table.is_view) => {
             Err(in_doubt("an earlier run was stopped"))
         }
         _ => Ok(()),

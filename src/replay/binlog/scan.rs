@@ -29,8 +29,11 @@ use crate::target::Spelling;
 /// About what a slice and its parts take in memory, with their lines in the report.
 const BYTES_PER_SLICE: u64 = 600;
 const BYTES_PER_USAGE: u64 = 250;
+const BYTES_PER_REACH: u64 = 1500;
 const BYTES_PER_STEP: u64 = 1500;
 const COPIES_OF_A_DDL: u64 = 4;
+/// Temporary tables with names of their own can give every transaction new ones.
+const REACHES_MEASURED_AT_ONCE: usize = 4096;
 /// In a slice of full size.
 const WAYPOINTS: u64 = 256;
 const LONGEST_OVERRUN: u64 = 256 << 20;
@@ -223,12 +226,18 @@ impl<'a> LogScanner<'a> {
         if counts.into_iter().flatten().any(|count| count.transactions == end.transactions && *count != end) {
             return Err(stale("the ledger's progress was made with other transactions than this log holds".to_owned()));
         }
+        let reaches = |slice: &Slice| slice.statements.len() + slice.skipped_statements.len();
+        let known = reaches(&self.slice);
         if is_skipped {
             self.leave_out(transaction)
         } else {
             self.file(transaction)
         }
-        Ok(())
+        let added = (reaches(&self.slice) - known) as u64;
+        if self.replay.job.resources.is_measuring() && known > REACHES_MEASURED_AT_ONCE {
+            self.slice.statements.clear();
+        }
+        if added > 0 { self.keep(added * BYTES_PER_REACH) } else { Ok(()) }
     }
 
     /// A run cannot resume where a temporary table is in use, so a slice goes on for a while rather than end there.
@@ -252,13 +261,17 @@ impl<'a> LogScanner<'a> {
         let slice = std::mem::replace(&mut self.slice, next);
         let ddls: u64 =
             slice.steps.iter().map(|step| BYTES_PER_STEP + step.query.sql.len() as u64 * COPIES_OF_A_DDL).sum();
-        self.scan.bytes_kept += BYTES_PER_SLICE
-            + ddls
-            + (slice.uses.len() + slice.statements.len() + slice.waypoints.len()) as u64 * BYTES_PER_USAGE;
+        let parts = (slice.uses.len() + slice.waypoints.len()) as u64 * BYTES_PER_USAGE;
         self.scan.slices.extend((!self.replay.job.resources.is_measuring()).then_some(slice));
+        self.keep(BYTES_PER_SLICE + ddls + parts)
+    }
+
+    fn keep(&mut self, more_bytes: u64) -> Result<()> {
+        self.scan.bytes_kept += more_bytes;
         self.scan.reserved = None;
+        let resources = &self.replay.job.resources;
         self.scan.reserved =
-            Some(self.replay.job.resources.reserve_bookkeeping("the list of DDLs", self.scan.bytes_kept)?);
+            Some(resources.reserve_bookkeeping("the list of DDLs and statements", self.scan.bytes_kept)?);
         Ok(())
     }
 
@@ -266,7 +279,10 @@ impl<'a> LogScanner<'a> {
         let (number, TransactionContents { rows, statements, steps, globals, .. }) =
             (self.slice.end.transactions, &mut self.contents);
         let of_rows = rows.drain().map(|(_, usage)| usage.shapes[0].name.clone());
-        let of_statements = std::mem::take(statements).into_keys().flat_map(|reach| reach.writes);
+        let of_statements = std::mem::take(statements).into_keys().flat_map(|reach| {
+            self.slice.skipped_statements.entry(reach.clone()).or_insert(number);
+            reach.writes
+        });
         let of_ddls = steps.drain(..).flat_map(|(_, object, _)| object.names());
         let names: BTreeSet<TableName> = of_rows.chain(of_statements).chain(of_ddls).collect();
         globals.clear();

@@ -31,6 +31,8 @@ pub struct Slice {
     pub statements: BTreeMap<Reach, Statements>,
     /// Those may have written tables that they do not name.
     pub has_effects: bool,
+    /// Those of the transactions that are left out, each with the first that has it.
+    pub skipped_statements: BTreeMap<Reach, u64>,
     /// Those that exist at its start.
     pub temporaries: Temporaries,
     /// The last time zone that a transaction began with by then, as SQL.
@@ -128,6 +130,13 @@ impl Statements {
 impl Slice {
     pub fn is_empty(&self) -> bool {
         self.start.transactions == self.end.transactions
+    }
+
+    /// Skipped ones count, and so does the SELECT of a CREATE TABLE.
+    pub fn has_statements(&self) -> bool {
+        !self.statements.is_empty()
+            || !self.skipped_statements.is_empty()
+            || self.steps.iter().any(|step| step.source.is_some())
     }
 
     /// The numbers of its transactions.

@@ -279,7 +279,9 @@ fn ordered_mode(
         // Only SQL can share a packet with the statement that records it.
         _ if fit != Fit::Key || rollback != Rollback::Possible => Means::Sql,
         // An applier can fail to keep up such an index from the columns that a partial image has.
-        _ if usage.is_partial && table.is_some_and(|table| key_of(table).is_some() && table.has_computed_index()) => Means::Sql,
+        _ if usage.is_partial && table.is_some_and(|table| key_of(table).is_some() && table.has_computed_index()) => {
+            Means::Sql
+        }
         _ => Means::Events,
     };
     let lists_dependents = is_loose && usage.is_tainted;

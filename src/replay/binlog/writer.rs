@@ -37,7 +37,7 @@ use crate::replay::write::{OrderedChanges, Stumble};
 use crate::target::binding::Bound;
 use crate::target::context::Switch;
 use crate::target::zone::Zone;
-use crate::target::{Session, objects};
+use crate::target::{Session, epoch, objects};
 
 /// How many tables' times of creation the bookmark keeps.
 const CREATE_TIMES: usize = 64;
@@ -56,6 +56,8 @@ pub struct SliceWriter<'a> {
     entries: BTreeMap<TableName, Entry>,
     first: Option<Prepared>,
     ddl_slot: Slot,
+    /// When the target started, once this run has written a table that cannot roll back.
+    target_started: Option<u64>,
 }
 
 /// A slice that has passed its checks.
@@ -85,6 +87,7 @@ impl<'a> SliceWriter<'a> {
             entries: entries.clone(),
             first: None,
             ddl_slot: run.fence.slot(DDL_SLOT),
+            target_started: None,
         }
     }
 
@@ -127,6 +130,7 @@ impl<'a> SliceWriter<'a> {
                 None => self.prepare(slice, session).await?,
             };
             self.write_rows(slice, prepared, session).await?;
+            self.check_restart(session).await?;
             self.pass(slice, slices.coming.get(at + 1).map_or(stop, |next| &next.from)).await?;
             for name in names_of(slice).iter().filter(|name| last_use[*name] == at) {
                 self.job.progress.table(name, |table| table.outstanding.clear());
@@ -153,6 +157,16 @@ impl<'a> SliceWriter<'a> {
         self.bookmark.store(&mut self.ddl_slot, true).await?;
         self.job.progress.edit(|report| report.binlog.get_or_insert_default().checkpoint = position.clone());
         Ok(())
+    }
+
+    /// A target that syncs its commits keeps its epoch when it restarts, but not the rows of every engine.
+    async fn check_restart(&mut self, session: &mut Session) -> Result<()> {
+        match self.target_started {
+            Some(started) if started != epoch::start_time(session).await? => {
+                Err(epoch::went_back().into_error("writing"))
+            }
+            _ => Ok(()),
+        }
     }
 
     async fn restore_triggers(&mut self) -> Result<()> {
@@ -258,13 +272,13 @@ impl<'a> SliceWriter<'a> {
         self.arrange_triggers(slice, &modes).await?;
         let redefined = slice.steps.iter().flat_map(|step| &step.names).filter(|name| !name.is_schema());
         self.note_create_times(modes.in_order.keys().chain(redefined).take(CREATE_TIMES).collect(), session).await?;
-        let in_flight = InFlightSlice {
+        let mut in_flight = InFlightSlice {
             end: slice.end,
             in_order: modes.in_order.keys().cloned().collect(),
             ..InFlightSlice::default()
         };
         if !in_order.is_empty() {
-            self.write_in_order(slice, &in_order, &tables, in_flight.clone(), session).instrument(span.clone()).await?;
+            self.write_in_order(slice, &in_order, &tables, &mut in_flight, session).instrument(span.clone()).await?;
         }
         drop(in_order);
         if outcomes > 0 {
@@ -321,14 +335,17 @@ impl<'a> SliceWriter<'a> {
         slice: &Slice,
         notes: &InOrder,
         tables: &[Bound],
-        in_flight: InFlightSlice,
+        in_flight: &mut InFlightSlice,
         session: &mut Session,
     ) -> Result<()> {
         let has_such_tables = tables.iter().any(|bound| !bound.table.can_roll_back());
-        let epoch = (has_such_tables || !notes.can_roll_back).then(|| session.target.epoch.map_or(0, |epoch| epoch.0));
-        self.bookmark.in_flight = Some(InFlightSlice { epoch, ..in_flight });
+        if has_such_tables || !notes.can_roll_back {
+            self.check_restart(session).await?;
+            in_flight.target_started = Some(*self.target_started.get_or_insert(epoch::start_time(session).await?));
+        }
+        self.bookmark.in_flight = Some(in_flight.clone());
         self.bookmark.store(&mut self.ddl_slot, false).await?;
-        if epoch.is_some() {
+        if in_flight.target_started.is_some() {
             flush(session, self.run.fence.recorded).await?;
         }
         let changes = OrderedChanges { notes, tables, applier: self.snapshot.applier.as_deref() };

@@ -6,10 +6,10 @@ use crate::sql::lexer::{Kind, Scanner};
 
 #[rustfmt::skip]
 const UNSAFE_FUNCTIONS: &[&str] = &[
-    "BINLOG_GTID_POS", "FOUND_ROWS", "GET_LOCK", "IS_FREE_LOCK", "IS_USED_LOCK", "LASTVAL", "LOAD_FILE",
-    "MASTER_GTID_WAIT", "MASTER_POS_WAIT", "NEXTVAL", "RANDOM_BYTES", "RELEASE_ALL_LOCKS", "RELEASE_LOCK", "ROWNUM",
-    "ROW_COUNT", "SESSION_USER", "SETVAL", "SLEEP", "SOURCE_POS_WAIT", "SYSDATE", "SYSTEM_USER", "SYS_GUID", "USER",
-    "UUID", "UUID_SHORT", "UUID_V4", "UUID_V7", "VERSION",
+    "BINLOG_GTID_POS", "FOUND_ROWS", "GET_LOCK", "IS_FREE_LOCK", "IS_USED_LOCK", "LOAD_FILE", "MASTER_GTID_WAIT",
+    "MASTER_POS_WAIT", "RANDOM_BYTES", "RELEASE_ALL_LOCKS", "RELEASE_LOCK", "ROWNUM", "ROW_COUNT", "SESSION_USER",
+    "SLEEP", "SOURCE_POS_WAIT", "SYSDATE", "SYSTEM_USER", "SYS_GUID", "USER", "UUID", "UUID_SHORT", "UUID_V4",
+    "UUID_V7", "VERSION",
 ];
 
 /// The session's variables whose values a statement is replayed with.
@@ -25,7 +25,10 @@ const LOGGED_VARIABLES: &[&str] = &[
 pub fn hazard(token: Scanner) -> Option<String> {
     let why = match (token.kind, token.keyword(&mut [0; 32])) {
         (Kind::SystemVariable, _) if !is_logged_variable(token.next()) => "it reads a system variable",
-        (Kind::Symbol(b'.'), _) if token.next().bytes().eq_ignore_ascii_case(b"NEXTVAL") => "it uses a sequence",
+        (Kind::Symbol(b'.'), _) if token.syntax.is_oracle && is_sequence_property(token.next()) => "it uses a sequence",
+        (_, b"NEXTVAL" | b"LASTVAL" | b"SETVAL") if !token.syntax.is_mysql && token.next().at(b'(') => {
+            "it uses a sequence"
+        }
         (_, b"NEXT" | b"PREVIOUS") if token.next().starts("VALUE FOR") => "it uses a sequence",
         (_, b"CURRENT_USER" | b"CURRENT_ROLE") => "it depends on who runs it",
         (_, b"LIMIT") if token.next().bytes() != b"0" || token.next().next().at(b',') => {
@@ -42,6 +45,10 @@ pub fn hazard(token: Scanner) -> Option<String> {
         _ => return None,
     };
     Some(why.to_owned())
+}
+
+fn is_sequence_property(name: Scanner) -> bool {
+    [b"NEXTVAL", b"CURRVAL"].iter().any(|property| name.bytes().eq_ignore_ascii_case(*property))
 }
 
 /// `text` stands after `@@`.

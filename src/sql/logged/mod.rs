@@ -72,7 +72,8 @@ fn syntax(query: &Query) -> Option<Syntax> {
         charset: client.map_or(Some(Charset::Utf8), |&(_, number)| Charset::of_collation(number))?,
         ansi_quotes: has_mode(query, "ANSI_QUOTES"),
         no_backslash_escapes: has_mode(query, "NO_BACKSLASH_ESCAPES"),
-        skips_mariadb_comments: flavor(query) == Some(Flavor::MySql),
+        is_mysql: flavor(query) == Some(Flavor::MySql),
+        is_oracle: has_mode(query, "ORACLE"),
         is_tidb: false,
     })
 }
@@ -85,7 +86,7 @@ pub fn classify(query: &Query) -> Logged {
     let read = |syntax| statement(query, Scanner::new(&query.sql, syntax)).unwrap_or_else(Logged::Unknown);
     let mut logged = read(syntax);
     if flavor.is_none() && memchr::memchr_iter(b'!', &query.sql).any(|at| query.sql[..at].ends_with(b"/*M")) {
-        logged = either(logged, read(Syntax { skips_mariadb_comments: true, ..syntax }));
+        logged = either(logged, read(Syntax { is_mysql: true, ..syntax }));
     }
     if let Logged::Dml(dml) = &mut logged {
         // Compound statements have another grammar there.

@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Verbs;
 use super::functions::hazard;
-use crate::model::TableName;
 use crate::model::binlog::Query;
+use crate::model::{Flavor, TableName};
 use crate::sql::lexer::{Kind, Scanner, Syntax};
 
 /// Names are in lower case.
@@ -39,13 +39,26 @@ pub struct Program {
 
 /// For a statement on a trigger, a view, a function or a procedure.
 pub fn program(query: &Query) -> Option<Program> {
-    let mut text = Scanner::new(&query.sql, super::syntax(query)?);
+    read_program(Scanner::new(&query.sql, super::syntax(query)?), &query.schema)
+}
+
+fn stored_syntax(sql_mode: &str, flavor: Flavor) -> Syntax {
+    Syntax {
+        ansi_quotes: sql_mode.contains("ANSI_QUOTES"),
+        no_backslash_escapes: sql_mode.contains("NO_BACKSLASH_ESCAPES"),
+        is_oracle: sql_mode.contains("ORACLE"),
+        is_mysql: flavor == Flavor::MySql,
+        ..Syntax::default()
+    }
+}
+
+fn read_program(mut text: Scanner, default_schema: &str) -> Option<Program> {
     let verb = text.eat_any(&["CREATE", "ALTER", "DROP"])?;
     text.eat("OR REPLACE");
     super::objects::skip_attributes(&mut text);
     let object = text.eat_any(&["TRIGGER", "VIEW", "FUNCTION", "PROCEDURE"])?;
     text.eat_any(&["IF EXISTS", "IF NOT EXISTS"]);
-    let name = text.table(&query.schema).ok()?.to_lowercase();
+    let name = text.table(default_schema).ok()?.to_lowercase();
     let mut fires_on = Verbs::default();
     if object == "TRIGGER" && verb == "CREATE" {
         while !text.is_over() && !text.is("ON") {
@@ -55,19 +68,22 @@ pub fn program(query: &Query) -> Option<Program> {
         text.pass("FOR EACH ROW").ok()?;
     }
     // A view's text means the session's schema, and a program's its own.
-    let schema = if object == "VIEW" { &query.schema } else { &name.schema };
+    let schema = if object == "VIEW" { default_schema } else { &name.schema };
     let body = (verb == "CREATE" || verb == "ALTER" && object == "VIEW").then(|| Body::scan(text, schema));
     Some(Program { name, kind: object, fires_on, body, is_dropped: verb == "DROP" })
 }
 
 impl Body {
     /// `text` is as the catalogue gives it, and `sql_mode` the one that it was created with.
-    pub fn read(text: &[u8], schema: &str, sql_mode: &str) -> Self {
-        let ansi_quotes = sql_mode.contains("ANSI_QUOTES");
-        let no_backslash_escapes = sql_mode.contains("NO_BACKSLASH_ESCAPES");
-        let body =
-            Self::scan(Scanner::new(text, Syntax { ansi_quotes, no_backslash_escapes, ..Syntax::default() }), schema);
+    pub fn read(text: &[u8], schema: &str, sql_mode: &str, flavor: Flavor) -> Self {
+        let body = Self::scan(Scanner::new(text, stored_syntax(sql_mode, flavor)), schema);
         Self { is_hidden: body.is_hidden || text.is_empty(), ..body }
+    }
+
+    /// `text` is what SHOW CREATE gives.
+    pub fn of_definition(text: &[u8], schema: &str, sql_mode: &str, flavor: Flavor) -> Self {
+        let program = read_program(Scanner::new(text, stored_syntax(sql_mode, flavor)), schema);
+        program.and_then(|program| program.body).unwrap_or(Self { is_hidden: true, ..Self::default() })
     }
 
     fn scan(mut text: Scanner, schema: &str) -> Self {

@@ -3,7 +3,7 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::model::quote;
+use crate::model::{Flavor, quote};
 use crate::sql::{Action, Clause};
 
 fn query(sql: impl AsRef<[u8]>, modes: &[&'static str], collation: u32) -> Query {
@@ -212,8 +212,11 @@ fn a_program_names_all_that_it_may_touch_and_tells_what_it_writes() {
             .iter()
             .all(|name| body.names.contains(&TableName::new("db", *name)) && written("db", name).is_none())
     );
-    assert!(Body::read(b"SET NEW.a = uuid()", "db", "").inexact.is_some());
-    assert!(Body::read(b"", "db", "").is_hidden && Body::read(b"SET @a = 'open", "db", "").is_hidden);
+    assert!(Body::read(b"SET NEW.a = uuid()", "db", "", Flavor::MySql).inexact.is_some());
+    assert!(
+        Body::read(b"", "db", "", Flavor::MySql).is_hidden
+            && Body::read(b"SET @a = 'open", "db", "", Flavor::MySql).is_hidden
+    );
 }
 
 #[test]

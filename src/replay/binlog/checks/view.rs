@@ -107,7 +107,8 @@ impl View<'_> {
         let unselected = reach.writes.iter().find(|name| !slice.uses[name].is_selected);
         let doubt = unselected
             .map(|name| format!("it writes {name}, which is never selected"))
-            .or_else(|| self.doubt(reach, &statements.effects));
+            .or_else(|| self.doubt(reach, &statements.effects))
+            .or_else(|| self.doubt_of_undone_copy(slice, reach));
         let doubted = doubt.map(|why| (statements.first.clone(), why)).filter(|_| statements.inexact.is_empty());
         for (transaction, why) in statements.inexact.iter().chain(&doubted) {
             findings.refuse(not_exact(transaction, reach, why));
@@ -171,6 +172,17 @@ impl View<'_> {
             .progress
             .not_checked("what statements have read in the schema mysql, which is the target's own".to_owned());
         None
+    }
+
+    /// A temporary table may keep what it got from rows that the rollback then removed, and that are never written.
+    fn doubt_of_undone_copy(&self, slice: &Slice, reach: &Reach) -> Option<String> {
+        if !reach.is_undone || reach.temporary_writes.is_empty() {
+            return None;
+        }
+        let undone = slice.statements.iter().filter(|(other, _)| other.is_undone);
+        let mut removed = undone.flat_map(|(other, statements)| other.writes.iter().chain(&statements.effects.writes));
+        let name = removed.find(|name| reach.reads.contains(name) && !self.forecast.of(name).cannot_roll_back)?;
+        Some(format!("it copies rows of {name} that were rolled back into a temporary table"))
     }
 
     /// One that the rollback has undone whole is left out, and one that it has not touched is run.

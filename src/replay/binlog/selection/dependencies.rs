@@ -111,10 +111,12 @@ impl<'a> Needs<'a> {
     fn read_changes(&mut self, scan: &'a LogScan, keys: &[ForeignKey], spelling: Spelling) {
         keys.iter().for_each(|key| self.keys.add(key.clone()));
         for slice in &scan.slices {
-            for (name, usage) in slice.uses.iter().filter(|(_, usage)| usage.changes > 0 || usage.hides_deletes) {
-                let all = self.changed.entry(name).or_default();
-                all.hides_deletes |= usage.hides_deletes;
-                all.hides_updates |= usage.hides_updates;
+            for usage in slice.uses.values().filter(|usage| usage.changes > 0 || usage.hides_deletes) {
+                for name in &scan.lineage.lives[usage.identity].names {
+                    let all = self.changed.entry(name).or_default();
+                    all.hides_deletes |= usage.hides_deletes;
+                    all.hides_updates |= usage.hides_updates;
+                }
             }
             for step in slice.steps.iter().filter(|step| wording::REFERENCES.is_in(&step.query.sql)) {
                 let effect = |phrase: &wording::Phrase, effect| {

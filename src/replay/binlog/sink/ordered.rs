@@ -1,10 +1,13 @@
 //! Turns the changes that go in order into notes: row events as they are or as SQL, and statements with their sessions.
 
+use std::collections::HashMap;
+
 use super::SinkContext;
 use crate::error::{Error, Result};
 use crate::ledger::bookmark::EventNumber;
 use crate::model::binlog::{Hint, Query, QueryContext, Rows, Transaction, Verb};
 use crate::model::{TableName, quote};
+use crate::replay::binlog::reading::key_of;
 use crate::replay::binlog::statement::{RowStatement, Temporaries};
 use crate::replay::binlog::write_mode::{Means, OrderedMode};
 use crate::replay::rows::in_order::{InOrder, Note, Payload, Rollback, joined};
@@ -18,6 +21,9 @@ use crate::target::context::{self, SourceThread};
 use crate::target::render::{Expect, statement_bytes};
 use crate::target::row_changes::{Fit, RowChanges, misfit_probe};
 use crate::target::zone::Zone;
+
+/// A probe reads the whole of a table that has no key, so probes thin out as its rows grow.
+const SCANS_PER_DOUBLING: u64 = 128;
 
 pub struct OrderedFeed {
     /// `None` for a table whose rows can go only as events.
@@ -45,6 +51,8 @@ pub struct OrderedSink<'a> {
     last_zone: Option<String>,
     sql_mode: Vec<&'static str>,
     zone: Zone,
+    /// How many rows could be probed, by table and zone.
+    probed: HashMap<(Option<usize>, String), u64>,
 }
 
 impl<'a> OrderedSink<'a> {
@@ -58,6 +66,7 @@ impl<'a> OrderedSink<'a> {
             last_zone: shared.last_zone.clone(),
             sql_mode: Vec::new(),
             zone: Zone::fixed(0),
+            probed: HashMap::new(),
         }
     }
 
@@ -129,9 +138,18 @@ impl<'a> OrderedSink<'a> {
         )?;
         self.in_order.push(event, encoded)?;
         self.in_order.push(note, format!("SET time_zone = '+00:00', sql_mode = '{ROW_SQL_MODE}'").as_bytes())?;
-        rows.decode(hints, &mut |old, new| match misfit_probe(table, columns, [old, new], &self.zone) {
-            Some(probe) => self.in_order.push(Note { payload: Payload::Sql(Some(Expect::Exactly(0))), ..note }, &probe),
-            None => Ok(()),
+        let is_scanned = key_of(table).is_none();
+        rows.decode(hints, &mut |old, new| {
+            let Some(probe) = misfit_probe(table, columns, [old, new], &self.zone) else { return Ok(()) };
+            let seen = self.probed.entry((note.table, zone.to_owned())).or_default();
+            *seen += 1;
+            if is_scanned && !seen.is_multiple_of((seen.next_power_of_two() / SCANS_PER_DOUBLING).max(1)) {
+                let line =
+                    format!("the generated columns of {}, which has no key, were checked in some rows", table.name);
+                self.shared.replay.job.progress.not_checked(line);
+                return Ok(());
+            }
+            self.in_order.push(Note { payload: Payload::Sql(Some(Expect::Exactly(0))), ..note }, &probe)
         })
     }
 

@@ -55,9 +55,9 @@ impl ObstacleWatch {
         let is_news =
             |time: &Timestamp| Some(*time) > self.last_recorded && !BRACKETS.iter().any(|word| body.ends_with(word));
         let Some(time) = time_of(header).filter(is_news) else { return Ok(()) };
-        let mut refusal = Refusal(None);
-        let unreadable = Decoder::new(format).event(header, body, &mut refusal).err().map(|error| error.cause.clone());
-        let Some(reason) = refusal.0.or(unreadable) else { return Ok(()) };
+        let mut objection = Objection(None);
+        let unreadable = Decoder::new(format).event(header, body, &mut objection).err().map(|error| error.cause.clone());
+        let Some(reason) = objection.0.or(unreadable) else { return Ok(()) };
         if self.last_recorded.replace(time).is_none() {
             tracing::warn!(
                 "a recovery cannot replay a statement of {time} in {file}: {reason}; set binlog_format to ROW on the source"
@@ -68,9 +68,9 @@ impl ObstacleWatch {
 }
 
 /// Why the statement that it was given cannot be replayed.
-struct Refusal(Option<String>);
+struct Objection(Option<String>);
 
-impl TransactionSink for Refusal {
+impl TransactionSink for Objection {
     fn rows(&mut self, _: &mut dyn Rows) -> Result<()> {
         Ok(())
     }

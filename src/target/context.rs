@@ -74,8 +74,8 @@ impl Switch {
     pub fn in_thread(mut self, SourceThread { id, needs_since, creates_at }: SourceThread) -> Self {
         let id = needs_since.map_or(id.to_string(), |since| format!("IF(@redoubt_first <= {since}, {id}, NULL)"));
         self.enter +=
-            &format!(", pseudo_thread_id = {id}, @redoubt_thread = COALESCE(@redoubt_thread, CONNECTION_ID())");
-        self.enter.extend(creates_at.map(|at| format!(", @redoubt_first = COALESCE(@redoubt_first, {at})")));
+            &format!(", pseudo_thread_id = {id}, @redoubt_thread = CAST(COALESCE(@redoubt_thread, CONNECTION_ID()) AS UNSIGNED)");
+        self.enter.extend(creates_at.map(|at| format!(", @redoubt_first = CAST(COALESCE(@redoubt_first, {at}) AS UNSIGNED)")));
         self.leave += ", pseudo_thread_id = @redoubt_thread";
         self
     }

@@ -23,6 +23,8 @@ declare -A sources=(
     [curl]='apt curl'
     [openssl]='apt openssl'
     [script]='apt bsdutils'
+    # For the login plugins, which lie beside it.
+    [mariadbd-safe]='deb mariadb-server'
     [prometheus]='deb prometheus'
     [promtool]='deb prometheus'
     [mysqld]='conda mysql-server=8.4 mysql-client=8.4'

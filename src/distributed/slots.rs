@@ -6,7 +6,8 @@ use std::ops::Range;
 use crate::error::Result;
 use crate::ledger::Watermark;
 use crate::ledger::claim::{self, set_watermark};
-use crate::ledger::fence::{Slot, evict, sabotaged};
+use crate::ledger::fence::{Slot, sabotaged};
+use crate::ledger::holders::evict;
 use crate::ledger::once::record;
 use crate::model::TableName;
 

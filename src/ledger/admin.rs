@@ -129,8 +129,8 @@ pub async fn seal(session: &mut Session, by: &str, reason: &str) -> Result<Seal>
 async fn leave_out_of_binlog(session: &mut Session) -> Result<()> {
     let replicas = match session.target.flavor {
         Flavor::TiDb => return Ok(()),
-        Flavor::MariaDb => "SHOW SLAVE HOSTS",
-        Flavor::MySql => "SHOW REPLICAS",
+        Flavor::MySql if session.target.version >= [8, 0, 22] => "SHOW REPLICAS",
+        _ => "SHOW SLAVE HOSTS",
     };
     if session.try_rows(DOING, replicas).await?.is_ok_and(|replicas| replicas.is_empty()) {
         // A user who may not do this can still seal.

@@ -45,6 +45,8 @@ impl Claim<'_> {
 
     async fn attempt(&self, control: &mut Slot) -> Result<bool, Fault> {
         let fence = control.fence.clone();
+        control.connection().await?;
+        let registration = control.registration();
         let connection = control.connection().await?;
         // The one row of `state` makes claims, seals and clears take turns. Until a claim commits nobody can find its
         // session, so the server has to end that itself if this machine is lost.
@@ -73,7 +75,7 @@ impl Claim<'_> {
         insert("REPLACE INTO redoubt.progress VALUES", progress.collect());
         let slots = fence.own_slots().map(|slot| format!("{},{slot},0,0", fence.id));
         insert("INSERT INTO redoubt.fence VALUES", slots.collect());
-        for statement in statements.iter().chain(&self.also) {
+        for statement in statements.iter().chain(&registration).chain(&self.also) {
             connection.execute(statement).await?;
         }
         connection.execute("COMMIT").await.map(|_| true)

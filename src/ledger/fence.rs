@@ -1,7 +1,7 @@
 //! Keeps a run that was taken over, and a connection that was given up, from ever committing.
 //!
 //! Each of a run's connections has a slot: a row in `redoubt.fence` that every write transaction locks and checks, and
-//! a named lock by which others find and kill its session. Reconnecting raises the row's token. A takeover deletes the
+//! a way for others to find and kill its session (see `holders`). Reconnecting raises the row's token. A takeover deletes the
 //! rows, which waits for whatever is in flight.
 //!
 //! The row also counts the slot's commits. A count below what the target has acknowledged shows that it has lost some,
@@ -12,6 +12,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use super::holders::{self, POLL, TiDbSession, evict};
 use crate::error::{Code, Error, Result};
 use crate::knob;
 use crate::model::Flavor;
@@ -28,10 +29,6 @@ const FIRST_WRITER_SLOT: u32 = 3;
 
 /// These bits of a run's id are those of the target's epoch, so that a replica cannot join the run in a later one.
 const EPOCH_BITS: u64 = 0xff_fffe;
-
-const SLOTS_PER_QUERY: usize = 256;
-const POLL: Duration = Duration::from_millis(20);
-const EVICTION_PATIENCE: Duration = Duration::from_secs(10);
 
 /// How long a holder may be silent before its tables are taken over.
 fn lease() -> Duration {
@@ -67,12 +64,10 @@ pub struct Slot {
     /// What the slot's count of commits will be after the open transaction.
     commits: u64,
     connection: Option<Connection>,
+    /// The last connection's.
+    tidb_session: Option<TiDbSession>,
     connected_before: bool,
     began_before: bool,
-}
-
-fn lock_name(run: u64, slot: u32) -> String {
-    format!("'redoubt:{run:x}:{slot}'")
 }
 
 fn epoch_bits(target: &Target) -> u64 {
@@ -115,6 +110,7 @@ impl Fence {
             token: 0,
             commits: 0,
             connection: None,
+            tidb_session: None,
             connected_before: false,
             began_before: false,
         }
@@ -180,14 +176,7 @@ impl Slot {
         if sabotaged(if number == DDL_SLOT { "ddl-marker" } else { "fence" }) {
             return Ok(connection);
         }
-        if std::mem::replace(&mut self.connected_before, true) {
-            evict(&mut connection, run, &[number], true).await?;
-        }
-        let locked =
-            connection.row(format!("SELECT GET_LOCK({}, 0)", lock_name(run, number))).await?.number(0) == Some(1);
-        if !locked && (number == DDL_SLOT || self.fence.target.flavor != Flavor::TiDb) {
-            return Err(Fault::Lost("an earlier session of this job has not ended yet".to_owned()));
-        }
+        self.hold(&mut connection).await?;
         if self.fence.recorded && self.began_before {
             self.token += 1;
             let (token, row) = (self.token, self.is_row());
@@ -198,6 +187,33 @@ impl Slot {
             }
         }
         Ok(connection)
+    }
+
+    /// Ends the slot's earlier session, and makes this one known as its holder.
+    async fn hold(&mut self, connection: &mut Connection) -> Result<(), Fault> {
+        let (run, number) = (self.fence.id, self.number);
+        if connection.flavor == Flavor::TiDb {
+            if let Some(earlier) = self.tidb_session {
+                earlier.evict(connection, number).await?;
+            }
+            self.tidb_session = Some(TiDbSession::of(connection).await?);
+            if let Some(sql) = self.registration() {
+                connection.execute(sql).await?;
+            }
+            return Ok(());
+        }
+        if std::mem::replace(&mut self.connected_before, true) {
+            evict(connection, run, &[number], true).await?;
+        }
+        match holders::lock(connection, run, number).await? {
+            true => Ok(()),
+            false => Err(Fault::Lost("an earlier session of this job has not ended yet".to_owned())),
+        }
+    }
+
+    /// What has to run once the slot has its row, for others to find its session.
+    pub(super) fn registration(&self) -> Option<String> {
+        self.tidb_session.filter(|_| self.fence.recorded).map(|session| session.register(self.fence.id, self.number))
     }
 
     fn is_row(&self) -> String {
@@ -303,61 +319,17 @@ impl Slot {
     }
 }
 
-/// Ends the sessions that hold these slots, and waits until they are gone. A `patient` caller lets a running DDL
-/// finish first, however long that takes.
-pub async fn evict(connection: &mut Connection, run: u64, slots: &[u32], patient: bool) -> Result<(), Fault> {
-    for slots in slots.chunks(SLOTS_PER_QUERY) {
-        evict_some(connection, run, slots, patient).await?;
-    }
-    Ok(())
-}
-
-async fn evict_some(connection: &mut Connection, run: u64, slots: &[u32], patient: bool) -> Result<(), Fault> {
-    let holders = slots.iter().map(|&slot| format!("SELECT {slot}, IS_USED_LOCK({})", lock_name(run, slot)));
-    let holders = holders.collect::<Vec<_>>().join(" UNION ALL ");
-    let mut since = Instant::now();
-    loop {
-        let mut waiting = false;
-        for row in connection.rows(&holders).await? {
-            let (is_ddl, Some(session)) = (row.number(0) == Some(DDL_SLOT.into()), row.number(1)) else { continue };
-            // TiDB answers 1 for any session but the asking one. There the fence alone stops a writer.
-            let known = session > 1;
-            waiting |= known || is_ddl && patient;
-            if is_ddl && patient && is_working(connection, session).await? {
-                since = Instant::now();
-                tokio::time::sleep(10 * POLL).await;
-            } else if known {
-                match connection.execute(format!("KILL {session}")).await {
-                    // It has just ended, or it is another user's.
-                    Ok(_) | Err(Fault::Server { code: 1094 | 1095, .. }) => {}
-                    Err(fault) => return Err(fault),
-                }
-            }
-        }
-        if !waiting {
-            return Ok(());
-        }
-        if since.elapsed() > EVICTION_PATIENCE {
-            return Err(Fault::Lost("a session of an earlier attempt has not ended yet".to_owned()));
-        }
-        tokio::time::sleep(POLL).await;
-    }
-}
-
-pub(super) async fn is_working(connection: &mut Connection, session: u64) -> Result<bool, Fault> {
-    let row =
-        connection.row(format!("SELECT COMMAND FROM information_schema.PROCESSLIST WHERE ID = {session}")).await?;
-    Ok(row.text(0) == "Query")
-}
-
-/// Whether a run still writes. A dead process has lost its lock, and a stalled one lets its lease run out.
+/// Whether a run still writes. A dead process has lost its session, and a stalled one lets its lease run out.
 pub async fn is_alive(session: &mut Session, run: u64) -> Result<bool> {
-    let lock = lock_name(run, CONTROL_SLOT);
-    let sql = format!(
-        "SELECT beat FROM redoubt.fence WHERE run = {run} AND slot = {CONTROL_SLOT} AND IS_USED_LOCK({lock}) IS NOT NULL"
-    );
+    let sql = format!("SELECT beat FROM redoubt.fence WHERE run = {run} AND slot = {CONTROL_SLOT}");
+    let is_absence_proof = holders::are_visible(session).await?;
     let (since, mut first) = (Instant::now(), None);
     while let Some(beat) = session.row(super::DOING, &sql).await?.number(0) {
+        let is_held =
+            session.attempt(super::DOING, |connection| Box::pin(holders::is_held(connection, run, CONTROL_SLOT)));
+        if is_absence_proof && !is_held.await? {
+            break;
+        }
         // One more beat can still be on its way from a process that has just been killed.
         if beat > *first.get_or_insert(beat) + 1 {
             return Ok(true);
@@ -384,8 +356,9 @@ pub async fn take_over(session: &mut Session, run: u64, patient: bool) -> Result
                 let slots = slots_of(connection, run).await?;
                 evict(connection, run, &slots, patient).await?;
             }
-            connection.execute(format!("DELETE FROM redoubt.fence WHERE run = {run}")).await?;
-            evict(connection, run, &[DDL_SLOT], patient).await
+            connection.execute(format!("DELETE FROM redoubt.fence WHERE run = {run} AND slot >= 0")).await?;
+            evict(connection, run, &[DDL_SLOT], patient).await?;
+            connection.execute(format!("DELETE FROM redoubt.fence WHERE run = {run}")).await.map(drop)
         })
     });
     taking.await

@@ -8,6 +8,7 @@ pub mod bookmark;
 pub mod claim;
 pub mod fence;
 pub mod flush;
+pub mod holders;
 pub mod once;
 pub mod ticdc;
 pub mod triggers;

@@ -2,21 +2,22 @@
 //!
 //! The intent is recorded durably first, with a fingerprint of the tables. The DDL and the update of its mark then
 //! travel in one packet, so the server does both even if the client is gone. If the mark still says "started" once that
-//! session has ended, the fingerprint tells whether the DDL ran. On TiDB a tag in the text finds its job.
+//! session has ended, the fingerprint tells whether the DDL ran. On TiDB its job may outlive the session, and
+//! is waited for. A tag in the text finds that job, to cancel it.
 
 use std::time::{Duration, Instant};
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::fence::{self, Slot, sabotaged};
+use super::holders;
 use crate::error::{Error, Result};
 use crate::model::{Flavor, TableName, Tso, quote};
 use crate::sql::{Action, Clause};
 use crate::target::literal::quoted;
-use crate::target::{Connection, Fault, Row, Session};
+use crate::target::{Connection, Fault, Row, Session, tidb};
 
 const WATCH_EVERY: Duration = Duration::from_secs(1);
-const JOB_POLL: Duration = Duration::from_millis(200);
 /// What `Intent::table_ids` holds for a truncation.
 const HAS_ROWS: u64 = 1;
 const IS_EMPTY: u64 = 2;
@@ -47,7 +48,7 @@ pub enum Mark {
 pub struct Intent {
     definitions: u64,
     /// 0 if they were not needed or could not be read. For a stored program on MariaDB, the names of its like, and
-    /// for a truncation, whether it has rows to remove.
+    /// for a truncation on any but TiDB, whether it has rows to remove.
     table_ids: u64,
     tag: u64,
 }
@@ -280,7 +281,7 @@ async fn lost(watcher: &mut Session, session: u64) -> Fault {
     let mut idle = 0;
     while idle < 3 {
         tokio::time::sleep(WATCH_EVERY).await;
-        match async { fence::is_working(watcher.connection().await?, session).await }.await {
+        match async { holders::is_working(watcher.connection().await?, session).await }.await {
             Ok(true) => idle = 0,
             Ok(false) => idle += 1,
             Err(_) => {
@@ -312,43 +313,25 @@ async fn has_run(
     subject: Subject<'_>,
     intent: Intent,
 ) -> Result<Option<bool>, Fault> {
-    if flavor == Flavor::TiDb
-        && let Some(ran) = await_job(connection, intent.tag, false).await?
-    {
-        return Ok(Some(ran));
+    if flavor == Flavor::TiDb {
+        tidb::await_jobs_on(connection, subject.names).await?;
     }
     let now = fingerprint(connection, flavor, subject).await?;
-    let programs_differ = subject.program.is_some() && intent.table_ids != 0 && now.table_ids != intent.table_ids;
+    let ids_tell = subject.program.is_some() || flavor == Flavor::TiDb;
+    let ids_differ = ids_tell && intent.table_ids != 0 && now.table_ids != intent.table_ids;
     let is_emptied = subject.truncates.is_some() && (intent.table_ids, now.table_ids) == (HAS_ROWS, IS_EMPTY);
-    Ok(if now.definitions != intent.definitions || programs_differ || is_emptied {
+    Ok(if now.definitions != intent.definitions || ids_differ || is_emptied {
         Some(true)
-    } else if !subject.swaps || flavor == Flavor::TiDb {
+    } else if !subject.swaps {
         Some(false)
     } else {
         (now.table_ids != 0 && intent.table_ids != 0).then_some(now.table_ids != intent.table_ids)
     })
 }
 
-/// Waits for TiDB's latest job with this tag to end, and returns whether it took effect. `None` if there is none.
-async fn await_job(connection: &mut Connection, tag: u64, mut cancel: bool) -> Result<Option<bool>, Fault> {
-    let sql = format!(
-        "SELECT job_id, state FROM information_schema.ddl_jobs WHERE query LIKE '%redoubt:{tag:x}%' ORDER BY job_id DESC LIMIT 1"
-    );
-    loop {
-        let job = connection.row(&sql).await?;
-        let Some(id) = job.number(0) else { return Ok(None) };
-        match &*job.text(1) {
-            "synced" | "done" => return Ok(Some(true)),
-            "cancelled" | "rollback done" => return Ok(Some(false)),
-            _ if std::mem::take(&mut cancel) => drop(connection.execute(format!("ADMIN CANCEL DDL JOBS {id}")).await?),
-            _ => tokio::time::sleep(JOB_POLL).await,
-        }
-    }
-}
-
 /// A TiDB job outlives its session. This ends it, and returns once it has really stopped, with whether it took effect.
 pub async fn cancel_job(session: &mut Session, tag: u64) -> Result<Option<bool>, Error> {
-    let cancelling = async { await_job(session.connection().await?, tag, true).await };
+    let cancelling = async { tidb::cancel_job(session.connection().await?, &format!("redoubt:{tag:x}")).await };
     cancelling.await.map_err(|fault| fault.into_error("cancelling the running DDL job"))
 }
 
@@ -399,7 +382,12 @@ async fn fingerprint(connection: &mut Connection, flavor: Flavor, subject: Subje
             Err(_) => 0,
         };
     }
-    if subject.swaps && flavor != Flavor::TiDb {
+    if flavor == Flavor::TiDb && (subject.swaps || subject.truncates.is_some()) {
+        for name in subject.names {
+            let ids = format!("{:?}", tidb::physical_ids(connection, name).await?);
+            intent.table_ids = xxh3_64_with_seed(ids.as_bytes(), intent.table_ids) | 1;
+        }
+    } else if subject.swaps {
         intent.table_ids = match table_ids(connection, flavor, subject.names).await {
             Err(fault) if !fault.is_transient() => 0,
             ids => ids?,

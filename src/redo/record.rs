@@ -361,6 +361,8 @@ fn read_ddl(reader: &mut Reader<'_>, ddl: &mut Ddl) -> Result<bool, Flaw> {
             b"type" => ddl.kind = reader.unsigned()?,
             b"table-name" => read_ddl_name(reader, ddl)?,
             b"ddl" => read_ddl_body(reader, ddl)?,
+            // tiflow has them here, and ticdc in the body.
+            b"columns" => drop(reader.array(|reader, _| read_filled_column(reader, ddl))?),
             _ => return Ok(false),
         }
         Ok(true)

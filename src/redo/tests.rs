@@ -171,3 +171,33 @@ proptest! {
         prop_assert_eq!(parsed, Name::Redo { changefeed: format!("{keyspace}/{name}"), kind: Kind::Log { ddl, ts, open } });
     }
 }
+
+#[test]
+fn a_new_columns_original_default_is_also_read_beside_the_tables_name() {
+    let column =
+        serde_json::json!({ "name": "made", "origin_default": "2026-12-20 18:00:00", "type": 12, "version": 2 });
+    let ddl = serde_json::json!({ "ddl": { "commit-ts": 7, "query": "DO 0" }, "type": 5, "columns": [column] });
+    let mut record = Vec::new();
+    pack(&serde_json::json!({ "ddl": ddl, "type": 2 }), &mut record);
+    let Ok((super::record::Record::Ddl(ddl), _)) = super::record::parse(&record) else { panic!("no DDL") };
+    assert_eq!(ddl.filled_columns[0].value, "2026-12-20 18:00:00");
+}
+
+fn pack(value: &serde_json::Value, out: &mut Vec<u8>) {
+    use serde_json::Value::{Array, Object, String};
+    match value {
+        Object(fields) => {
+            rmp::encode::write_map_len(out, fields.len() as u32).unwrap();
+            for (name, value) in fields {
+                rmp::encode::write_str(out, name).unwrap();
+                pack(value, out);
+            }
+        }
+        Array(items) => {
+            rmp::encode::write_array_len(out, items.len() as u32).unwrap();
+            items.iter().for_each(|item| pack(item, out));
+        }
+        String(text) => rmp::encode::write_str(out, text).unwrap(),
+        number => _ = rmp::encode::write_uint(out, number.as_u64().unwrap()).unwrap(),
+    }
+}

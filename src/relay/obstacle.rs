@@ -56,7 +56,8 @@ impl ObstacleWatch {
             |time: &Timestamp| Some(*time) > self.last_recorded && !BRACKETS.iter().any(|word| body.ends_with(word));
         let Some(time) = time_of(header).filter(is_news) else { return Ok(()) };
         let mut objection = Objection(None);
-        let unreadable = Decoder::new(format).event(header, body, &mut objection).err().map(|error| error.cause.clone());
+        let unreadable =
+            Decoder::new(format).event(header, body, &mut objection).err().map(|error| error.cause.clone());
         let Some(reason) = objection.0.or(unreadable) else { return Ok(()) };
         if self.last_recorded.replace(time).is_none() {
             tracing::warn!(

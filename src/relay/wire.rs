@@ -21,7 +21,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::uri::SourceUri;
 use crate::error::{Code, Error, Result};
-use crate::target::server_uri::Tls;
+use crate::target::server_uri::{
+    Tls, {NEEDS_TLS, system_roots},
+};
 
 const HEADER: usize = 4;
 const LONGEST_PACKET: usize = 0xff_ffff;
@@ -271,7 +273,8 @@ impl Wire {
                 [END, ..] => {
                     let switch: AuthSwitchRequest = ParseBuf(&packet).parse(()).map_err(|_| self.garbled())?;
                     nonce = switch.plugin_data().to_vec();
-                    nonce.resize(NONCE_BYTES, 0);
+                    // The parser takes a last byte of zero for a terminator.
+                    nonce.resize(if switch.auth_plugin() == AuthPlugin::Ed25519 { 32 } else { NONCE_BYTES }, 0);
                     self.send(&self.proof(&switch.auth_plugin(), password, &nonce)?)?;
                 }
                 // caching_sha2_password knew the proof; or wants the password, which needs TLS or its public key.
@@ -288,12 +291,19 @@ impl Wire {
     }
 
     fn proof(&self, plugin: &AuthPlugin, password: &str, nonce: &[u8]) -> Result<Vec<u8>> {
-        if !matches!(plugin, AuthPlugin::MysqlNativePassword | AuthPlugin::CachingSha2Password) {
-            let name = String::from_utf8_lossy(plugin.as_bytes());
-            let known = "mysql_native_password or caching_sha2_password";
-            return Err(self.refused_login(format_args!("the account logs in with {name}, not with {known}")));
+        match plugin {
+            AuthPlugin::MysqlNativePassword | AuthPlugin::CachingSha2Password | AuthPlugin::Ed25519 => {
+                Ok(plugin.gen_data(Some(password), nonce).map(|proof| proof.to_vec()).unwrap_or_default())
+            }
+            AuthPlugin::MysqlClearPassword if matches!(self.stream, Stream::Tls(_)) => {
+                Ok([password.as_bytes(), &[0]].concat())
+            }
+            AuthPlugin::MysqlClearPassword => Err(self.refused_login(NEEDS_TLS)),
+            _ => {
+                let name = String::from_utf8_lossy(plugin.as_bytes());
+                Err(self.refused_login(format_args!("the account logs in with {name}, which the relay does not know")))
+            }
         }
-        Ok(plugin.gen_data(Some(password), nonce).map(|proof| proof.to_vec()).unwrap_or_default())
     }
 
     fn start_tls(&mut self, host: &str, tls: &Tls) -> Result<()> {
@@ -348,7 +358,10 @@ fn tls_config(tls: &Tls) -> Result<ClientConfig, String> {
     let mut roots = RootCertStore::empty();
     match &tls.ca {
         Some(ca) => drop(roots.add_parsable_certificates(certificates("ssl-ca", ca)?)),
-        None => roots.extend(webpki_roots::TLS_SERVER_ROOTS.iter().cloned()),
+        None => {
+            roots.extend(webpki_roots::TLS_SERVER_ROOTS.iter().cloned());
+            roots.add_parsable_certificates(system_roots());
+        }
     }
     let builder = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
     let builder = builder.with_safe_default_protocol_versions().map_err(|error| error.to_string())?;

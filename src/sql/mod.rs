@@ -20,8 +20,8 @@ mod tokens;
 mod view;
 
 pub use logged::{
-    Body, ColumnChange, Dml, Filling, Logged, TimeUse, Verbs, classify, fills_by_chance, has_random_default, is_random,
-    is_zoned_function, narrowed, program, replaces_schema, schema_defaults, tidb_type, time_use, words,
+    Body, ColumnChange, Dml, Filling, Logged, TimeUse, Verbs, classify, definer, fills_by_chance, has_random_default,
+    is_random, is_zoned_function, narrowed, program, replaces_schema, schema_defaults, tidb_type, time_use, words,
 };
 pub use rewrite::rewrite;
 

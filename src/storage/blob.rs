@@ -165,7 +165,11 @@ fn path(key: &str) -> Result<Path, Fault> {
 fn classify(error: object_store::Error) -> Fault {
     // The library keeps the type that holds a reply to itself, and its variants lose the status of a listing.
     let reply = causes(&error).last().map(ToString::to_string).unwrap_or_default();
-    let status = reply.split_once("status code: ").and_then(|(_, rest)| rest.get(..3)?.parse().ok());
+    // Azure's delete is a batch of one, whose parts word their status differently.
+    let status = reply
+        .split_once("status code: ")
+        .or_else(|| reply.rsplit_once("(code: "))
+        .and_then(|(_, rest)| rest.get(..3)?.parse().ok());
     if let Some(status) = status {
         let element = |name| Some(reply.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
         return Fault::from_reply(status, element("Code"), element("Message"));

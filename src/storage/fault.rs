@@ -36,6 +36,7 @@ impl Fault {
             (404, _) => Kind::NoObject,
             (412 | 416, _) => Kind::Changed,
             (_, Some("RequestTimeout" | "IncompleteBody" | "SlowDown" | "OperationAborted")) => Kind::Transient,
+            (_, Some(code)) if code.contains("Throttl") => Kind::Transient,
             (408 | 429 | 499, _) => Kind::Transient,
             (300..=499 | 501, _) => Kind::Refused,
             _ => Kind::Transient,

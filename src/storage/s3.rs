@@ -82,11 +82,22 @@ impl S3Client {
         let region = redirect.and_then(|reply| reply.headers().get("x-amz-bucket-region"));
         let region = region.map(|name| Region::new(name.to_owned()));
         let Some(region) = region.filter(|region| Some(region) != sdk.config().region()) else {
-            return Err(classify(&error));
+            return Err(self.classify(&error));
         };
         let sdk = aws_sdk_s3::Client::from_conf(sdk.config().to_builder().region(region).build());
         *self.sdk.write().unwrap_or_else(PoisonError::into_inner) = sdk.clone();
-        request(sdk).await.map_err(|error| classify(&error))
+        request(sdk).await.map_err(|error| self.classify(&error))
+    }
+
+    /// The SDK fetches new credentials for the attempt that follows an expired token, unless they are the URI's own.
+    fn classify<E: ProvideErrorMetadata + std::error::Error + 'static>(&self, error: &SdkError<E>) -> Fault {
+        let can_renew = self.options.keys.is_none() || self.options.role_arn.is_some();
+        match error.code() {
+            Some("ExpiredToken" | "TokenRefreshRequired") if can_renew => {
+                Fault { kind: Kind::Transient, ..classify(error) }
+            }
+            _ => classify(error),
+        }
     }
 
     /// A bucket with object lock takes no upload without a checksum.

@@ -141,7 +141,11 @@ impl Applier {
 
 /// The privilege that the vendor's own replay of a binlog takes.
 pub fn grant_advice(session: &Session) -> String {
-    let privilege = if session.target.flavor == Flavor::MariaDb { "BINLOG REPLAY" } else { "REPLICATION_APPLIER" };
+    let privilege = match (session.target.flavor, session.target.version) {
+        (Flavor::MariaDb, version) if version >= [10, 5, 2] => "BINLOG REPLAY",
+        (Flavor::MySql, version) if version >= [8, 0, 18] => "REPLICATION_APPLIER",
+        _ => "SUPER",
+    };
     format!("Have an administrator run: GRANT {privilege} ON *.* TO {}", quoted(&session.target.uri.login.user))
 }
 

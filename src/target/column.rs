@@ -139,7 +139,9 @@ impl Column {
     /// The column as the bytes that a logged value has.
     pub fn bytes_expression(&self) -> String {
         match self.kind {
-            Kind::Verbatim(_) => format!("CAST({} AS BINARY)", quote(&self.name)),
+            Kind::Verbatim(_) | Kind::Text { charset: Charset::Unchecked, .. } => {
+                format!("CAST({} AS BINARY)", quote(&self.name))
+            }
             _ => format!("CAST(CONVERT({} USING utf8mb4) AS BINARY)", quote(&self.name)),
         }
     }

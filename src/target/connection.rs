@@ -10,8 +10,9 @@ use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Opts, Value};
 
 use super::uri::SinkUri;
-use super::{Fault, Target};
+use super::{ACCESS_DENIED, Fault, Target};
 use crate::error::Result;
+use crate::model::Flavor;
 use crate::sync::lock;
 
 /// Well below any packet limit, and large enough to keep the socket full.
@@ -49,6 +50,7 @@ pub struct Done {
 
 pub struct Connection {
     conn: Conn,
+    pub flavor: Flavor,
     timeout: Duration,
 }
 
@@ -59,8 +61,13 @@ async fn within<T>(timeout: Duration, work: impl Future<Output = mysql_async::Re
 
 impl Connection {
     pub(super) async fn open(options: Opts, uri: &SinkUri, patience: Duration) -> Result<Self, Fault> {
-        let conn = within(uri.connect_timeout.min(patience.max(Duration::from_secs(5))), Conn::new(options)).await?;
-        Ok(Self { conn, timeout: uri.read_timeout.min(uri.write_timeout) })
+        let timeout = uri.connect_timeout.min(patience.max(Duration::from_secs(5)));
+        let conn = match within(timeout, Conn::new(options.clone())).await {
+            // The driver cuts an ed25519 challenge that ends in a zero byte, and so one right login in 256 is denied.
+            Err(Fault::Server { code: ACCESS_DENIED, .. }) => within(timeout, Conn::new(options)).await?,
+            conn => conn?,
+        };
+        Ok(Self { conn, flavor: Flavor::MySql, timeout: uri.read_timeout.min(uri.write_timeout) })
     }
 
     /// Runs one or more statements. An error in one stops those after it.

@@ -33,6 +33,22 @@ const COMMON_MODES: [&str; 16] = [
     "STRICT_ALL_TABLES",
     "STRICT_TRANS_TABLES",
 ];
+/// MySQL 5.7 logs these, and later releases refuse them.
+const REMOVED_MODES: [&str; 11] = [
+    "DB2",
+    "MAXDB",
+    "MSSQL",
+    "MYSQL323",
+    "MYSQL40",
+    "NO_AUTO_CREATE_USER",
+    "NO_FIELD_OPTIONS",
+    "NO_KEY_OPTIONS",
+    "NO_TABLE_OPTIONS",
+    "ORACLE",
+    "POSTGRESQL",
+];
+/// TiDB lists them, and lets nobody set them.
+const FIXED_ON_TIDB: [&str; 2] = ["explicit_defaults_for_timestamp", "lc_time_names"];
 /// A statement uses them up, so there is nothing to put back.
 const CONSUMED: [&str; 4] = ["insert_id", "last_insert_id", "rand_seed1", "rand_seed2"];
 
@@ -43,6 +59,8 @@ pub struct Settings {
     /// The session variables, with their values in a session for rows.
     variables: HashMap<String, String>,
     same_flavor: bool,
+    lacks_removed_modes: bool,
+    is_tidb: bool,
     /// What to call a logged zone on the target, both as SQL. Any other is set as it was logged.
     pub zones: HashMap<String, String>,
     /// The source's global settings that the target's differ from, with their values as SQL.
@@ -73,9 +91,12 @@ impl Switch {
     /// when it made its first, and entering fails if an earlier one is needed.
     pub fn in_thread(mut self, SourceThread { id, needs_since, creates_at }: SourceThread) -> Self {
         let id = needs_since.map_or(id.to_string(), |since| format!("IF(@redoubt_first <= {since}, {id}, NULL)"));
-        self.enter +=
-            &format!(", pseudo_thread_id = {id}, @redoubt_thread = CAST(COALESCE(@redoubt_thread, CONNECTION_ID()) AS UNSIGNED)");
-        self.enter.extend(creates_at.map(|at| format!(", @redoubt_first = CAST(COALESCE(@redoubt_first, {at}) AS UNSIGNED)")));
+        self.enter += &format!(
+            ", pseudo_thread_id = {id}, @redoubt_thread = CAST(COALESCE(@redoubt_thread, CONNECTION_ID()) AS UNSIGNED)"
+        );
+        self.enter.extend(
+            creates_at.map(|at| format!(", @redoubt_first = CAST(COALESCE(@redoubt_first, {at}) AS UNSIGNED)")),
+        );
         self.leave += ", pseudo_thread_id = @redoubt_thread";
         self
     }
@@ -116,6 +137,8 @@ impl Settings {
             variables: rows.iter().map(|row| (row.text(0).into(), plain(&row.text(1)))).collect(),
             collations: objects::collations(session).await?,
             same_flavor: session.target.flavor == source,
+            lacks_removed_modes: session.target.flavor == Flavor::MySql && session.target.version >= [8, 0, 0],
+            is_tidb: session.target.flavor == Flavor::TiDb,
             zones: HashMap::new(),
             globals: BTreeMap::new(),
         })
@@ -133,6 +156,7 @@ impl Settings {
     /// All of `switch` but what is `momentary`.
     pub fn session(&self, context: &QueryContext, checks_keys: bool) -> Switch {
         let modes = context.sql_mode.iter().filter(|mode| self.same_flavor || COMMON_MODES.contains(mode));
+        let modes = modes.filter(|mode| !(self.lacks_removed_modes && REMOVED_MODES.contains(mode)));
         let mut enter = vec![format!("sql_mode = '{}'", modes.copied().collect::<Vec<_>>().join(","))];
         let mut leave = vec![format!("sql_mode = '{ROW_SQL_MODE}'")];
         for (name, value, collation) in &context.variables {
@@ -150,7 +174,13 @@ impl Settings {
             let differs = |present: &&String| Some(*present) != known || name == "collation_database";
             let Some(present) = self.variables.get(name).filter(differs) else { continue };
             let number = if known.is_none() && !self.same_flavor { UTF8MB4_GENERAL_CI } else { number };
-            enter.push(format!("{name} = {number}"));
+            // TiDB takes only names.
+            let value = match self.collations.get(&number).filter(|_| self.is_tidb) {
+                Some(collation) if name == "character_set_client" => quoted(super::column::charset_of(collation)),
+                Some(collation) => quoted(collation),
+                None => number.to_string(),
+            };
+            enter.push(format!("{name} = {value}"));
             leave.extend((name != "collation_database").then(|| format!("{name} = {}", quoted(present))));
         }
         for (name, value) in &context.settings {
@@ -160,6 +190,7 @@ impl Settings {
                 ("unique_checks", _) => {}
                 ("foreign_key_checks", _) if !checks_keys => {}
                 (name, _) if CONSUMED.contains(&name) => {}
+                (name, _) if self.is_tidb && FIXED_ON_TIDB.contains(&name) => {}
                 ("timestamp", _) => leave.push("timestamp = DEFAULT".to_owned()),
                 ("time_zone", _) => {
                     enter.push(format!("time_zone = {}", self.zones.get(value).unwrap_or(value)));

@@ -28,10 +28,9 @@ impl Counter {
 
     pub async fn is_behind(&self, session: &mut Session) -> Result<bool> {
         let (doing, table) = (self.doing(), self.table.quoted());
+        // Each node of TiDB has a range of ids that rows written through another do not move. An ALTER takes those away.
         if session.target.flavor == Flavor::TiDb {
-            // A definition there shows the end of the ids that a node has cached, and not the next one.
-            let sql = format!("SELECT MAX({}) FROM {table}", quote(&self.column));
-            return Ok(session.row(&doing, sql).await?.number(0).unwrap_or(0) < self.highest);
+            return Ok(true);
         }
         // MySQL caches what `information_schema` says for a day.
         let definition = session.row(&doing, format!("SHOW CREATE TABLE {table}")).await?;
@@ -42,8 +41,8 @@ impl Counter {
         self.highest.saturating_add(1)
     }
 
-    /// Call it only if it `is_behind`, since the statement can also lower a counter.
-    pub async fn raise(&self, session: &mut Session) -> Result<()> {
+    /// Call it only if it `is_behind`, since the statement can also lower a counter. Returns what is left to the operator.
+    pub async fn raise(&self, session: &mut Session) -> Result<Option<String>> {
         let alter = format!("ALTER TABLE {} AUTO_INCREMENT = {}", self.table.quoted(), self.next());
         match session.try_rows(&self.doing(), alter).await? {
             // MySQL has now forgotten its estimate of the rows, by which a later ALTER TABLE would reserve ids.
@@ -51,15 +50,18 @@ impl Counter {
                 return session
                     .try_rows(&self.doing(), format!("ANALYZE LOCAL TABLE {}", self.table.quoted()))
                     .await
-                    .map(drop);
+                    .map(|_| None);
             }
-            Ok(_) => return Ok(()),
+            Ok(_) => return Ok(None),
             Err(fault) if !fault.is_denial() => return Err(fault.into_error(self.doing())),
             Err(_) => {}
         }
         session.attempt(&self.doing(), |connection| Box::pin(self.clone().use_up(connection))).await?;
-        if session.target.flavor == Flavor::TiDb || !self.is_behind(session).await? {
-            return Ok(());
+        if session.target.flavor == Flavor::TiDb {
+            return Ok(Some(stale_caches(&self.table)));
+        }
+        if !self.is_behind(session).await? {
+            return Ok(None);
         }
         let user = quoted(&session.target.uri.login.user);
         let next = format!(
@@ -77,6 +79,15 @@ impl Counter {
             _ => connection.execute("ROLLBACK").await.map(drop),
         }
     }
+}
+
+/// The line for a table of TiDB whose counter the job has not raised by ALTER TABLE.
+pub fn stale_caches(table: &TableName) -> String {
+    format!(
+        "other TiDB nodes may give out ids of {table} that are in use now; before anything writes it, run: \
+         ALTER TABLE {} AUTO_INCREMENT = 0",
+        table.quoted()
+    )
 }
 
 /// The counter among the options in a table's definition. A server prints none that is 1.

@@ -4,6 +4,7 @@ use std::fmt;
 
 use mysql_async::{DriverError, IoError};
 
+use super::server_uri::NEEDS_TLS;
 use crate::error::{Code, Error, Result};
 use crate::redact;
 use crate::retry::Attempts;
@@ -36,13 +37,15 @@ impl Fault {
     pub fn is_denial(&self) -> bool {
         matches!(
             self.code(),
-            Some(1044 | 1045 | 1130 | 1142 | 1143 | 1227 | 1290 | 1698 | 1792 | 1836 | 3118 | 3159 | 4151)
+            Some(1044 | 1045 | 1130 | 1142 | 1143 | 1227 | 1290 | 1698 | 1792 | 1836 | 3118 | 3159 | 4151 | 8121)
         )
     }
 
     /// Two transactions got in each other's way.
     pub fn is_contention(&self) -> bool {
         matches!(self.code(), Some(1205 | 1213 | 3101 | 8002 | 8005 | 8022 | 9007))
+            // TiDB has no code of its own for this one.
+            || matches!(self, Self::Server { code: 1105, message } if message.contains("pessimistic lock retry limit"))
     }
 
     /// The server or the user is out of connections.
@@ -54,7 +57,7 @@ impl Fault {
         let shutting_down_or_killed =
             matches!(self.code(), Some(1047 | 1053 | 1152 | 1158..=1161 | 1317 | 1927 | 4031));
         let schema_moved = matches!(self.code(), Some(1412 | 8027 | 8028));
-        let storage_busy = matches!(self.code(), Some(1180 | 9001..=9005));
+        let storage_busy = matches!(self.code(), Some(1180 | 8176 | 8229 | 8252 | 9001..=9005 | 9008 | 9010 | 9011));
         matches!(self, Self::Lost(_))
             || self.is_contention()
             || self.is_crowding()
@@ -72,6 +75,10 @@ impl Fault {
             _ if self.is_denial() => (
                 Code::TargetDenied,
                 "Check the sink URI's user and password, its privileges, and that the target is writable.",
+            ),
+            _ if self.code() == Some(8025) => (
+                Code::ValueDoesNotFit,
+                "Raise TiDB's txn-entry-size-limit and TiKV's raft-entry-max-size above the row's size, then run the same job again.",
             ),
             _ => (Code::TargetRejected, "Mend the cause on the target, then run the same job again."),
         };
@@ -138,10 +145,10 @@ impl From<mysql_async::Error> for Fault {
             mysql_async::Error::Driver(DriverError::NoClientSslFlagFromServer) => {
                 refused("the sink URI requires TLS, and the server offers none".to_owned())
             }
+            mysql_async::Error::Driver(DriverError::CleartextPluginDisabled) => refused(NEEDS_TLS.to_owned()),
             mysql_async::Error::Driver(
                 error @ (DriverError::UnknownAuthPlugin { .. }
                 | DriverError::MysqlOldPasswordDisabled
-                | DriverError::CleartextPluginDisabled
                 | DriverError::NoKeyFound),
             ) => refused(error.to_string()),
             // The driver's other texts can quote a packet.

@@ -17,6 +17,7 @@ pub mod read;
 pub mod render;
 pub mod row_changes;
 pub mod server_uri;
+pub mod tidb;
 pub mod uri;
 pub mod zone;
 
@@ -41,7 +42,6 @@ use crate::sync::lock;
 /// shows as a warning, and no batch commits with one.
 pub const ROW_SQL_MODE: &str = "NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES,NO_ENGINE_SUBSTITUTION";
 const ACCESS_DENIED: u16 = 1045;
-const UNKNOWN_VARIABLE: u16 = 1193;
 
 /// How the target treats upper and lower case in table names.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,6 +66,8 @@ pub struct Target {
     pub uri: SinkUri,
     pub retry: Retry,
     pub flavor: Flavor,
+    /// For TiDB that is its own release, and zeros if it names none.
+    pub version: [u32; 3],
     pub spelling: Spelling,
     pub max_packet: u64,
     pub loads_data: bool,
@@ -74,6 +76,8 @@ pub struct Target {
     pub default_zone: Zone,
     /// A DDL is in the same log as the rows, so a crash cannot keep it and lose what came before.
     pub has_atomic_ddl: bool,
+    /// Before v6.6, TiDB keeps foreign keys and does nothing about them.
+    pub runs_cascades: bool,
     pub epoch: Option<Epoch>,
     /// Assignments that `Session::adopt` has added to the set-up.
     adopted: Mutex<Vec<String>>,
@@ -112,13 +116,16 @@ impl Target {
              IF(@@time_zone = 'SYSTEM', @@system_time_zone, @@time_zone), TIMESTAMPDIFF(SECOND, UTC_TIMESTAMP(), NOW())",
         );
         let facts = facts.await?;
-        let flavor = match facts.text(0) {
-            version if version.contains("TiDB") => Flavor::TiDb,
-            version if version.contains("MariaDB") => Flavor::MariaDb,
-            _ => Flavor::MySql,
+        let (flavor, version) = match tidb::release(&mut connection).await? {
+            Some(release) => (Flavor::TiDb, release),
+            None if facts.text(0).contains("MariaDB") => (Flavor::MariaDb, version_in(&facts.text(0))),
+            None => (Flavor::MySql, version_in(&facts.text(0))),
         };
-        let mut transaction_bytes = u64::MAX;
+        connection.flavor = flavor;
+        let (mut transaction_bytes, mut runs_cascades) = (u64::MAX, true);
         if flavor == Flavor::TiDb {
+            runs_cascades =
+                connection.row("SHOW GLOBAL VARIABLES LIKE 'tidb_enable_foreign_key'").await?.text(1) == "ON";
             let quota = connection.row("SELECT @@tidb_mem_quota_query").await?.number(0).filter(|&quota| quota > 0);
             // TiDB holds a transaction in memory at several times its size, and older releases cap it at 100 MB.
             transaction_bytes = quota.unwrap_or(u64::MAX).min(100_000_000) / 8;
@@ -128,14 +135,18 @@ impl Target {
             uri: uri.clone(),
             retry: retry.clone(),
             flavor,
+            version,
+            runs_cascades,
             spelling: if facts.number(2) == Some(0) { Spelling::Exact } else { Spelling::Caseless },
             max_packet: facts.number(1).unwrap_or(4 << 20),
             // Before v7.6, TiDB's LOAD DATA commits by itself.
-            loads_data: allowed && flavor != Flavor::TiDb && uri.fast_paths.load_data != Some(false),
+            loads_data: allowed
+                && (flavor != Flavor::TiDb || version >= [7, 6, 0])
+                && uri.fast_paths.load_data != Some(false),
             transaction_bytes,
             default_zone: Zone::named(&facts.text(4))
                 .unwrap_or_else(|| Zone::fixed(facts.text(5).parse().unwrap_or(0))),
-            has_atomic_ddl: flavor == Flavor::TiDb || flavor == Flavor::MySql && !facts.text(0).starts_with("5."),
+            has_atomic_ddl: flavor == Flavor::TiDb || flavor == Flavor::MySql && version >= [8, 0, 0],
             epoch: Epoch::read(&mut connection, flavor).await?,
             adopted: Mutex::default(),
             options,
@@ -159,6 +170,7 @@ impl Target {
 
     pub async fn connect_in_any_epoch(&self) -> Result<Connection, Fault> {
         let mut connection = Connection::open(self.options.clone(), &self.uri, self.retry.deadline).await?;
+        connection.flavor = self.flavor;
         for packet in &self.setup {
             connection.execute(packet).await?;
         }
@@ -174,11 +186,18 @@ impl Target {
     }
 }
 
+/// The first three numbers in a text such as `8.4.2-log` or `Release Version: v8.5.0`.
+fn version_in(text: &str) -> [u32; 3] {
+    let mut numbers = text.split(|c: char| !c.is_ascii_digit()).filter_map(|number| number.parse().ok());
+    [(); 3].map(|()| numbers.next().unwrap_or(0))
+}
+
 fn options(uri: &SinkUri, password: &SecretString) -> Opts {
     let tls = uri.login.tls.as_ref().map(|tls| {
         let identity = tls.cert_and_key.clone().map(|(cert, key)| ClientIdentity::new(cert.into(), key.into()));
+        let system_roots = || server_uri::system_roots().into_iter().map(|root| root.to_vec().into()).collect();
         SslOpts::default()
-            .with_root_certs(tls.ca.iter().map(|ca| ca.clone().into()).collect())
+            .with_root_certs(tls.ca.clone().map_or_else(system_roots, |ca| vec![ca.into()]))
             .with_disable_built_in_roots(tls.ca.is_some())
             .with_client_identity(identity)
     });
@@ -194,6 +213,8 @@ fn options(uri: &SinkUri, password: &SecretString) -> Opts {
         // Giving these two spares a round trip. The server's own packet limit is kept to by `render`.
         .max_allowed_packet(Some(1 << 30))
         .wait_timeout(Some(28_800))
+        // RDS IAM, LDAP and PAM need the password itself. TLS here always verifies the server.
+        .enable_cleartext_plugin(tls.is_some())
         .ssl_opts(tls)
         .into()
 }
@@ -212,10 +233,13 @@ async fn set_up(connection: &mut Connection, flavor: Flavor, skips_binlog: bool)
         Flavor::MariaDb => {
             &["in_predicate_conversion_threshold = 0", "max_statement_time = 0", "max_error_count = 1024"]
         }
-        Flavor::MySql => &["max_execution_time = 0"],
+        Flavor::MySql => &["max_execution_time = 0", "sql_generate_invisible_primary_key = OFF"],
         Flavor::TiDb => &[
             "tidb_txn_mode = 'pessimistic'",
-            // There nobody can find and kill the session of a stalled process, which holds its fence row.
+            "max_execution_time = 0",
+            // The most that it can be. The default limits a row to 6 MiB.
+            "tidb_txn_entry_size_limit = 125829120",
+            // A KILL may not reach the session of a stalled process, which holds its fence row.
             "tidb_idle_transaction_timeout = 15",
             "tidb_cdc_write_source = 1",
             "allow_auto_random_explicit_insert = 1",
@@ -228,8 +252,9 @@ async fn set_up(connection: &mut Connection, flavor: Flavor, skips_binlog: bool)
     for setting in optional.iter().map(|setting| format!("SET SESSION {setting}")) {
         match connection.execute(&setting).await {
             Ok(_) => packets.push(setting),
-            Err(Fault::Server { code: UNKNOWN_VARIABLE, .. }) => {}
-            Err(fault) => return Err(fault),
+            Err(fault) if fault.is_transient() || fault.code().is_none() => return Err(fault),
+            // An older release lacks it, or a hosted service withholds it.
+            Err(_) => {}
         }
     }
     Ok(if flavor == Flavor::TiDb { packets } else { vec![packets.join("; ")] })

@@ -6,6 +6,7 @@ pub mod unseen;
 
 use std::collections::HashMap;
 
+pub use grants::GlobalGrants;
 use jiff::Timestamp;
 pub use keys::{AllKeys, Effect, ForeignKey, all_keys, keys_of};
 
@@ -58,5 +59,15 @@ pub async fn collations(session: &mut Session) -> Result<HashMap<u32, String>> {
 pub async fn create_time(session: &mut Session, table: &TableName) -> Result<u64> {
     let own = super::catalog::is_table(table);
     let sql = format!("SELECT FLOOR(UNIX_TIMESTAMP(CREATE_TIME)) FROM information_schema.TABLES WHERE {own}");
+    Ok(session.row(DOING, sql).await?.number(0).unwrap_or(0))
+}
+
+/// A number that changes when the table is created anew, or 0 if there is none. TiDB gives as the time of creation
+/// that of the last DDL, so there it is the table's id.
+pub async fn incarnation(session: &mut Session, table: &TableName) -> Result<u64> {
+    if session.target.flavor != Flavor::TiDb {
+        return create_time(session, table).await;
+    }
+    let sql = format!("SELECT TIDB_TABLE_ID FROM information_schema.TABLES WHERE {}", super::tidb::is_table(table));
     Ok(session.row(DOING, sql).await?.number(0).unwrap_or(0))
 }

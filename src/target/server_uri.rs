@@ -6,8 +6,12 @@ use crate::uri::{Options, Parts, decode};
 use secrecy::SecretString;
 use std::net::Ipv6Addr;
 use std::path::PathBuf;
+use tokio_rustls::rustls::RootCertStore;
+use tokio_rustls::rustls::pki_types::CertificateDer;
 
 pub const EXAMPLE: &str = "mysql://user:password@host:3306/";
+pub const NEEDS_TLS: &str =
+    "the account needs its password in clear text, which is sent only over TLS; use a +ssl scheme";
 
 /// Where a server is, and how to log in to it.
 #[derive(Clone, Debug)]
@@ -65,6 +69,13 @@ impl Login {
         let Self { host, port, .. } = self;
         if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
     }
+}
+
+/// The authorities that this machine trusts, beside the public ones that are built in.
+pub fn system_roots() -> Vec<CertificateDer<'static>> {
+    let mut roots = rustls_native_certs::load_native_certs().certs;
+    roots.retain(|root| RootCertStore::empty().add(root.clone()).is_ok());
+    roots
 }
 
 fn host_and_port(address: &str, default_port: u16) -> Result<(String, u16), String> {

@@ -1,7 +1,7 @@
 //! TiDB as the target, played by a proxy in front of MySQL.
 //!
-//! The first test takes the real TiDB that `REDOUBT_TEST_SINK_URI` names instead, as most tests of the other modules
-//! do. The rest need errors and delays on cue, which only the proxy gives.
+//! The first test takes a real TiDB instead if there is one, as most tests of the other modules do. The rest need
+//! errors and delays on cue, which only the proxy gives.
 
 use redoubt_kit::log::{Ddl, Generation, Table, ts};
 use redoubt_kit::{Flavour, Lease, Server, TiDb, row, wait_until};
@@ -45,9 +45,9 @@ fn tidbs_own_tables_arrive_with_ttl_off_and_a_syncpoint() {
         log.ddl(ts(1), &Ddl::create_table(&events, create));
         log.insert(ts(2), &events, &row![1_i64 << 60, "2020-01-01 00:00:00"]);
     });
-    let real = Flavour::chosen() == [Flavour::Outside];
-    let server = Server::lease(if real { Flavour::Outside } else { Flavour::MySql });
-    let proxy = (!real).then(|| TiDb::in_front_of(&server));
+    let real = Flavour::chosen().into_iter().find(|flavour| matches!(flavour, Flavour::TiDb | Flavour::Outside));
+    let server = Server::lease(real.unwrap_or(Flavour::MySql));
+    let proxy = real.is_none().then(|| TiDb::in_front_of(&server));
     start_with(&server, &[&table("t", 100)]);
 
     let sink = proxy.as_ref().map_or(server.uri(), |proxy| proxy.uri().to_owned());
@@ -84,7 +84,7 @@ fn every_session_that_writes_is_set_up_for_tidb() {
 
 #[test]
 fn errors_that_pass_are_retried_and_others_stop_the_job() {
-    for codes in [[9007, 8027], [8028, 9001], [9002, 9003], [9004, 9005]] {
+    for codes in [[9007, 8027], [8028, 9001], [9002, 9003], [9004, 9005], [8176, 8229], [8252, 9008], [9010, 9011]] {
         let (tidb, server) = imitation();
         tidb.fail(FIRST_ROW, codes[0]);
         tidb.fail("/* redoubt:", codes[1]);
@@ -118,7 +118,7 @@ fn a_long_ddl_is_waited_for_after_its_connection_is_lost() {
     let mut running = case.apply_to(tidb.uri()).spawn();
     tidb.wait_for_job("running");
     tidb.network.cut();
-    tidb.network.on("ddl_jobs", redoubt_kit::Fault::Stall(Default::default())).wait();
+    tidb.network.on("SELECT COMMAND", redoubt_kit::Fault::Stall(Default::default())).wait();
     assert!(running.is_running());
     assert_eq!(rows(&server, "app.t"), ["1 10"]);
 
@@ -162,5 +162,34 @@ fn cancel_ends_the_ddl_job_and_returns_once_it_has_stopped() {
     assert_eq!(indexes(&server), 0);
 
     case.apply_to(tidb.uri()).run().assert_success();
+    assert_indexed_once(&server);
+}
+
+#[test]
+fn a_long_ddl_is_left_alone_though_its_session_is_on_another_node() {
+    let (tidb, server) = imitation();
+    tidb.hold_jobs(true);
+    let case = indexing();
+    let running = case.apply_to(tidb.uri()).spawn();
+    tidb.wait_for_job("running");
+    let reconnection = tidb.network.on("CRC32(HOST)", redoubt_kit::Fault::Pass);
+    tidb.network.on_nth(5, "SELECT COMMAND", redoubt_kit::Fault::Pass).wait();
+    assert!(!reconnection.fired());
+    tidb.hold_jobs(false);
+    running.wait().assert_success();
+    assert_indexed_once(&server);
+}
+
+#[test]
+fn a_job_that_the_changefeed_left_running_is_waited_for() {
+    let (tidb, server) = imitation();
+    server.exec("INSERT INTO app.t VALUES (1, 10)");
+    tidb.hold_jobs(true);
+    tidb.begin_job("app", "ALTER TABLE t ADD INDEX (n)");
+    let (case, polled) = (indexing(), tidb.network.on_nth(3, "ddl_jobs", redoubt_kit::Fault::Pass));
+    let running = case.apply_to(tidb.uri()).spawn();
+    polled.wait();
+    tidb.hold_jobs(false);
+    running.wait().assert_success();
     assert_indexed_once(&server);
 }

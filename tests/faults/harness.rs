@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use redoubt_kit::faults::{Aim, Moment, Round, Tally};
 use redoubt_kit::history::random_sink_options;
-use redoubt_kit::{Fault, Product, Running, Server, scratch_dir};
+use redoubt_kit::{Fault, Flavour, Product, Running, Server, scratch_dir};
 
 /// After so many starts, a round lets one run in peace.
 const MOST_STARTS: usize = 30;
@@ -30,6 +30,13 @@ pub enum Blow {
     CrashTarget,
     /// The run is killed along with such a server. The next run must make up for the loss.
     CrashBoth,
+}
+
+impl Blow {
+    /// TiDB cannot be made to.
+    pub fn loses_commits(self) -> bool {
+        matches!(self, Self::CrashTarget | Self::CrashBoth)
+    }
 }
 
 pub struct Harness {
@@ -68,7 +75,8 @@ impl Starts<'_, '_> {
     /// Returns whether the run succeeded.
     fn start(&mut self) -> Result<bool, String> {
         let sleeper = self.frozen.take();
-        let blows: Vec<_> = self.harness.blows.iter().flat_map(|&(blow, weight)| vec![blow; weight]).collect();
+        let mut blows: Vec<_> = self.harness.blows.iter().flat_map(|&(blow, weight)| vec![blow; weight]).collect();
+        blows.retain(|blow| !blow.loses_commits() || self.round.server.flavour() != Flavour::TiDb);
         let blow = self.round.rng.choice(blows).filter(|_| self.round.diary.len() < MOST_STARTS);
         let blow = blow.filter(|&blow| !matches!(blow, Blow::Freeze | Blow::FreezeAndCut) || sleeper.is_none());
 
@@ -77,7 +85,7 @@ impl Starts<'_, '_> {
             let faults = [Fault::Cut, Fault::CutAfter, Fault::DropReply, Fault::Stall(Duration::from_millis(20))];
             self.round.proxy.at_random(self.round.rng.u64(..), 0.01, &faults);
         }
-        if matches!(blow, Some(Blow::CrashTarget | Blow::CrashBoth)) {
+        if blow.is_some_and(Blow::loses_commits) {
             self.round.server.stop_syncing();
         }
         let scratch = scratch_dir();
@@ -135,7 +143,7 @@ impl Starts<'_, '_> {
             }
             Some(Blow::BlackHole) | None => running.wait(),
         };
-        if output.status.success() && !struck && matches!(blow, Some(Blow::CrashTarget | Blow::CrashBoth)) {
+        if output.status.success() && !struck && blow.is_some_and(Blow::loses_commits) {
             self.crash_target();
         }
         if !output.was_killed() && !output.status.success() {

@@ -8,7 +8,8 @@ use crate::redoubt;
 
 /// Plays rounds on each flavour until `enough` has happened.
 fn survive(first_seed: u64, blows: &[(Blow, usize)], enough: impl Fn(&Tally) -> bool) {
-    for flavour in Flavour::private() {
+    let loses_commits = blows.iter().any(|(blow, _)| blow.loses_commits());
+    for flavour in if loses_commits { Flavour::private() } else { Flavour::restartable() } {
         let (mut server, mut tally) = (Server::lease(flavour), Tally::default());
         while !enough(&tally) {
             assert!(tally.rounds < 30, "the blows keep missing: {tally}");

@@ -2,6 +2,7 @@
 
 mod keyless;
 mod ledger;
+mod login;
 mod logs;
 mod memory;
 mod preflight;

@@ -8,7 +8,7 @@ use redoubt_kit::{Flavour, Server, scratch_dir, tool};
 use crate::{Case, seed};
 
 /// Makes `NAME.pem` and `NAME.key`, for an authority or else signed by `ca`.
-fn certificate(dir: &Path, name: &str, authority: bool) {
+pub fn certificate(dir: &Path, name: &str, authority: bool) {
     let mut command = Command::new(tool("openssl"));
     command.current_dir(dir).args(["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2"]);
     command.args(["-subj", &format!("/CN={name}"), "-keyout", &format!("{name}.key"), "-out", &format!("{name}.pem")]);
@@ -38,6 +38,8 @@ fn the_servers_certificate_is_checked_and_the_clients_is_shown() {
         apply(format!("ssl-ca={at}/ca.pem")).assert_refused(&["denied"]);
         apply(format!("ssl-ca={at}/ca.pem&ssl-cert={at}/client.pem&ssl-key={at}/client.key")).assert_success();
         assert_eq!(server.number("SELECT SUM(n) FROM app.t"), 3);
+        let by_system = format!("mysql+ssl://root@{}/", server.address());
+        case.apply_to(&by_system).env("SSL_CERT_FILE", format!("{at}/ca.pem")).run().assert_success();
     }
 }
 

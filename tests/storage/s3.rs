@@ -171,3 +171,30 @@ fn an_upload_in_parts_outlives_lost_replies_and_takes_the_uris_options() {
     let headers = MINIO.headers(&format!("parts/{}", sample.row_files()[0]));
     assert!(headers.contains("reduced_redundancy"), "{headers}");
 }
+
+/// A store that refuses every request with HTTP 400 and this code.
+fn refusing(code: &'static str) -> String {
+    let store = TcpListener::bind("127.0.0.1:0").unwrap();
+    let uri = format!("s3://{BUCKET}/log?endpoint=http://{}", store.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for mut client in store.incoming().flatten() {
+            let body = format!("<Error><Code>{code}</Code></Error>");
+            let _ = client.read(&mut [0; 8192]);
+            let _ = write!(
+                client,
+                "HTTP/1.1 400 Bad Request\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
+                body.len()
+            );
+        }
+    });
+    uri
+}
+
+#[test]
+fn throttling_is_retried_and_so_is_an_expired_token_that_can_be_renewed() {
+    let environment = [("AWS_ACCESS_KEY_ID", "a"), ("AWS_SECRET_ACCESS_KEY", "b")];
+    let run = |uri: String| redoubt_with(&environment, &["meta", "--storage", &uri, "--retry-deadline", "1s"]).run();
+    run(refusing("KMS.ThrottlingException")).assert_refused(&["STORAGE_UNAVAILABLE"]);
+    run(refusing("ExpiredToken")).assert_refused(&["STORAGE_UNAVAILABLE"]);
+    run(refusing("ExpiredToken") + "&access-key=a&secret-access-key=b").assert_refused(&["STORAGE_DENIED"]);
+}

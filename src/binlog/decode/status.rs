@@ -148,12 +148,14 @@ impl<'a> Status<'a> {
         let used = |bit: usize| bit != 4 || format.flavor == Flavor::MariaDb;
         let sql_mode = modes(format.flavor).enumerate().filter(|&(bit, _)| is_set(bit) && used(bit));
         let [client, connection, server] = self.collations.map_or([None; 3], |collations| collations.map(Some));
+        const UTF8MB4_GENERAL_CI: u64 = 45;
+        let is_before_8 = format.flavor == Flavor::MySql && format.version < [8, 0, 0];
         let collations = [
             ("character_set_client", client),
             ("collation_connection", connection),
             ("collation_server", server),
             ("collation_database", self.database_collation),
-            ("default_collation_for_utf8mb4", self.utf8mb4_collation),
+            ("default_collation_for_utf8mb4", self.utf8mb4_collation.or(is_before_8.then_some(UTF8MB4_GENERAL_CI))),
         ];
         QueryContext {
             sql_mode: sql_mode.map(|(_, name)| name).collect(),

@@ -58,6 +58,7 @@ fn parse(url: &str) -> Result<MySqlConnectOptions, String> {
     }
     // The driver's default falls back to plain text, and checks no certificate.
     options = options.ssl_mode(if tls.is_some() { MySqlSslMode::VerifyIdentity } else { MySqlSslMode::Disabled });
+    options = options.enable_cleartext_plugin(tls.is_some());
     if let Some(ca) = tls.as_ref().and_then(|tls| tls.ca.as_ref()) {
         options = options.ssl_ca(ca);
     }

@@ -11,16 +11,16 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use crate::error::{Code, Error, Result};
-use crate::model::TableName;
 use crate::model::binlog::Shape;
 use crate::model::overrides::Guard;
+use crate::model::{Flavor, TableName};
 use crate::replay::ddl_step::{DdlStep, Treatment};
 use crate::replay::evidence::wording;
 use crate::replay::job::Findings;
 use crate::replay::preflight::ddls::Probe;
 use crate::replay::preflight::triggers::{check_unseen, present_names};
 use crate::replay::preflight::{self, structure};
-use crate::sql::{Action, Clause, Statement};
+use crate::sql::{self, Action, Clause, Statement};
 use crate::target::applier::grant_advice;
 use crate::target::binding::Bound;
 use crate::target::catalog::{self, Table};
@@ -202,6 +202,9 @@ async fn check_user(
     let mut bare = today(&demands.written_by_sql);
     bare.retain(|table| !snapshot.tables_with_triggers().contains(&spelling.of(&table.name)));
     check_unseen(&bare, session, findings).await?;
+    let logged = demands.steps.iter().filter(|step| step.treatment == Treatment::Run);
+    let definers = Vec::from_iter(logged.filter_map(|step| Some((sql::definer(&step.query)?, step.describe()))));
+    preflight::server::check_definers(&definers, session, findings).await?;
     if demands.is_thread_specific
         && session.try_rows("trying a source's session", "SET pseudo_thread_id = CONNECTION_ID()").await?.is_err()
     {
@@ -232,7 +235,8 @@ async fn check_updates(
     findings: &mut Findings<'_>,
 ) -> Result<()> {
     for table in names.iter().filter_map(|name| snapshot.catalog.table(name)) {
-        let outcome = session.try_rows("checking that this user can write", update_probe(table)).await?;
+        let outcome =
+            session.try_rows("checking that this user can write", update_probe(session.target.flavor, table)).await?;
         if let Some(fault) = outcome.err().filter(Fault::is_denial) {
             let next = format!("Have an administrator grant UPDATE on {} to this user.", table.name.quoted());
             let error = fault.into_error(format_args!("writing {}", table.name)).with_next_step(next);
@@ -249,6 +253,9 @@ async fn obstacle(step: &BinlogStep, view: &View<'_>, session: &mut Session) -> 
     }
     Ok(match (&step.object, &step.source) {
         (Object::Unknown(why), _) => Some(why.clone()),
+        _ if view.target.flavor == Flavor::TiDb && str::from_utf8(&step.query.sql).is_err() => {
+            Some("its text is not UTF-8, and TiDB would not convert it".to_owned())
+        }
         (_, Some((source, effects))) => view.doubt(&source.reach, effects),
         (Object::Tables(Statement { action: Action::Alter { table, clauses }, sql }), _)
             if clauses.iter().any(|clause| matches!(clause, Clause::AddColumn { .. }))

@@ -29,10 +29,11 @@ use crate::model::snapshot::{Phase, Stretch, TargetState};
 use crate::model::{TableName, Tso};
 use crate::replay::job::{Findings, Job};
 use crate::replay::ledger_scope::{LedgerScope, check_ledger, look_at_target};
+use crate::replay::preflight;
 use crate::replay::run::{Ending, Run, Stake};
 use crate::sql::Action;
 use crate::target::objects::{self, AllKeys};
-use crate::target::{Session, Spelling, catalog};
+use crate::target::{Session, Spelling, catalog, tidb};
 
 /// What the ledger says before the log is read, and where the job starts by that.
 struct Earlier {
@@ -139,6 +140,9 @@ impl Driver<'_> {
         };
         if self.claims() || findings.count() > 0 {
             check_ledger(stored, session, findings).await?;
+            let mut steps = slices.coming.iter().flat_map(|slice| &slice.steps);
+            let creates_tables = steps.any(|step| matches!(step.action(), Some(Action::CreateTable { .. })));
+            preflight::server::check(creates_tables, session, findings).await?;
         }
         findings.conclude().map(|()| gtid_state)
     }
@@ -251,7 +255,9 @@ async fn plan(
     let tainted = selection::select(replay, &mut scan, &mut earlier.bookmark, on_target, findings);
 
     let trigger_tables = std::mem::take(&mut triggers.tables);
-    let names = names(&scan.slices).into_iter().chain(earlier.bookmark.brought_in.iter().cloned()).collect();
+    let names: BTreeSet<_> =
+        names(&scan.slices).into_iter().chain(earlier.bookmark.brought_in.iter().cloned()).collect();
+    tidb::await_jobs(session, &names).await?;
     let mut snapshot = SchemaSnapshot::read(names, trigger_tables, keys, &*replay.binlog, session).await?;
     snapshot.adopt_source(replay, &scan.slices[earlier.first_coming(&scan.slices)..], &scan.stop, session).await?;
     write_mode::spread_taint(&mut scan.slices, &tainted, &snapshot);

@@ -87,11 +87,13 @@ impl GtidState {
     /// that the target is no further than the point reached.
     pub async fn set(&self, has_written: bool, session: &mut Session) -> Result<Option<String>> {
         let (mut attempts, flavor) = (session.target.retry.begin(), session.target.flavor);
+        let is_before_8 = session.target.version < [8, 0, 0];
         loop {
             let setting = async {
                 let connection = session.connection().await?;
                 match flavor {
                     Flavor::MariaDb => self.set_on_mariadb(has_written, connection).await,
+                    _ if is_before_8 => self.advise_on_mysql_5(connection).await,
                     _ => self.set_on_mysql(connection).await,
                 }
             };
@@ -113,6 +115,14 @@ impl GtidState {
                 }
             }
         }
+    }
+
+    /// There it can be set only after a reset of the target's own binlog, which is the operator's to decide.
+    async fn advise_on_mysql_5(&self, connection: &mut Connection) -> Result<Option<String>, Fault> {
+        let executed = connection.row("SELECT @@global.gtid_executed").await?;
+        let is_covered = executed.text(0).parse().is_ok_and(|own: GtidSet| own.includes(&self.reached));
+        let sql = format!("RESET MASTER; SET GLOBAL gtid_purged = '{}'", self.reached);
+        Ok((!is_covered).then(|| format!("before a replica attaches to the target by GTID, run on the target: {sql}")))
     }
 
     /// `gtid_purged` does not replicate, and a replica that lacks a purged GTID is turned away when it next connects.

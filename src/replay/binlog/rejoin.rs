@@ -15,6 +15,11 @@ pub async fn statements(
 ) -> Result<Vec<String>> {
     let (target, file, offset) = (session.target.flavor, quoted(&point.file.name), point.offset);
     let by_gtid = target == source && !has_anonymous && !point.gtids.is_empty();
+    // The newer words came with 8.0.23, and the older ones went with 8.4.
+    let (change, word) = match session.target.version >= [8, 0, 23] {
+        true => ("CHANGE REPLICATION SOURCE TO", "SOURCE"),
+        false => ("CHANGE MASTER TO", "MASTER"),
+    };
     Ok(match target {
         Flavor::TiDb => Vec::new(),
         Flavor::MariaDb if by_gtid => vec![
@@ -28,11 +33,16 @@ pub async fn statements(
             // Adding what the target lacks spares a reset of its own binlog.
             let own = session.row("reading the target's GTIDs", "SELECT @@global.gtid_executed").await?;
             let missing = point.gtids.without(&own.text(0).parse::<GtidSet>().unwrap_or_default());
-            let add = (!missing.is_empty()).then(|| format!("SET GLOBAL gtid_purged = '+{missing}'"));
-            add.into_iter().chain(["CHANGE REPLICATION SOURCE TO SOURCE_AUTO_POSITION = 1".to_owned()]).collect()
+            let mut statements = match session.target.version {
+                _ if missing.is_empty() => Vec::new(),
+                [..8, ..] => vec!["RESET MASTER".to_owned(), format!("SET GLOBAL gtid_purged = '{}'", point.gtids)],
+                _ => vec![format!("SET GLOBAL gtid_purged = '+{missing}'")],
+            };
+            statements.push(format!("{change} {word}_AUTO_POSITION = 1"));
+            statements
         }
-        Flavor::MySql => vec![format!(
-            "CHANGE REPLICATION SOURCE TO SOURCE_LOG_FILE = {file}, SOURCE_LOG_POS = {offset}, SOURCE_AUTO_POSITION = 0"
-        )],
+        Flavor::MySql => {
+            vec![format!("{change} {word}_LOG_FILE = {file}, {word}_LOG_POS = {offset}, {word}_AUTO_POSITION = 0")]
+        }
     })
 }

@@ -12,9 +12,9 @@ use crate::error::{Code, Error, Result};
 use crate::ledger::Stored;
 use crate::ledger::bookmark::{self, Bookmark};
 use crate::ledger::triggers::{Suspended, Trigger};
-use crate::model::TableName;
 use crate::model::overrides::Guard;
 use crate::model::snapshot::Phase;
+use crate::model::{Flavor, TableName};
 use crate::replay::ddl_step::DdlStep;
 use crate::replay::evidence::Verdict;
 use crate::replay::job::{Findings, Job, stale};
@@ -32,10 +32,11 @@ pub async fn check_create_times(
         findings.job.progress.not_checked(format!("the ledger's word was taken for the changes before {origin}"));
     }
     let server_id = session.row("reading the target's id", "SELECT @@global.server_id").await?.number(0);
-    let is_same_server =
-        std::mem::replace(&mut bookmark.create_times_server_id, server_id).is_none_or(|id| Some(id) == server_id);
+    // A bookmark that names no server has times, also of TiDB's tables.
+    let is_same_server = std::mem::replace(&mut bookmark.create_times_server_id, server_id)
+        .map_or(session.target.flavor != Flavor::TiDb, |id| Some(id) == server_id);
     for (name, born) in &mut bookmark.create_times {
-        let now = objects::create_time(session, name).await?;
+        let now = objects::incarnation(session, name).await?;
         if std::mem::replace(born, now) != now && is_same_server {
             let cause = format!("{name} has been created, dropped or rebuilt since the ledger's progress was made");
             findings.guard(Guard::Rebuilt.of(name), stale(cause));

@@ -21,10 +21,10 @@ use crate::ledger::bookmark::{Bookmark, InFlightSlice};
 use crate::ledger::fence::{DDL_SLOT, Slot};
 use crate::ledger::flush::flush;
 use crate::ledger::triggers::Suspended;
-use crate::model::TableName;
 use crate::model::binlog::Point;
 use crate::model::overrides::Guard;
 use crate::model::snapshot::Phase;
+use crate::model::{Flavor, TableName};
 use crate::replay::ddl_step::Treatment;
 use crate::replay::executor::{Executor, Local};
 use crate::replay::job::Job;
@@ -37,7 +37,7 @@ use crate::replay::write::{OrderedChanges, Stumble};
 use crate::target::binding::Bound;
 use crate::target::context::Switch;
 use crate::target::zone::Zone;
-use crate::target::{Session, epoch, objects};
+use crate::target::{Session, counter, epoch, objects};
 
 /// How many tables' times of creation the bookmark keeps.
 const CREATE_TIMES: usize = 64;
@@ -288,6 +288,10 @@ impl<'a> SliceWriter<'a> {
             self.executor.wait_for_rows(None).await?;
         }
         self.raise_counters(&folded, session).await?;
+        let counted = tables.iter().filter(|bound| bound.table.columns.iter().any(|column| column.auto_increment));
+        for bound in counted.filter(|_| session.target.flavor == Flavor::TiDb) {
+            self.job.progress.warn(counter::stale_caches(&bound.table.name));
+        }
         for (name, applied) in applied {
             self.job.progress.table(name, |table| table.applied = applied);
         }
@@ -321,7 +325,7 @@ impl<'a> SliceWriter<'a> {
         let times = &mut self.bookmark.create_times;
         for name in names {
             if times.iter().all(|(known, _)| known != name) {
-                times.push((name.clone(), objects::create_time(session, name).await?));
+                times.push((name.clone(), objects::incarnation(session, name).await?));
             }
         }
         times.drain(..times.len().saturating_sub(CREATE_TIMES));
@@ -366,7 +370,7 @@ impl<'a> SliceWriter<'a> {
                 let name = session.target.spelling.of(&counter.table);
                 let was_noted = self.bookmark.create_times.iter().any(|(known, _)| *known == name);
                 self.forget_create_times(|known| *known == name).await?;
-                counter.raise(session).await?;
+                counter.raise(session).await?.into_iter().for_each(|line| self.job.progress.warn(line));
                 self.note_create_times(Vec::from_iter(was_noted.then_some(&name)), session).await?;
             }
         }

@@ -2,12 +2,15 @@
 
 use crate::error::{Error, Result};
 use crate::ledger::once::use_schema;
+use crate::model::Flavor;
 use crate::model::overrides::Guard;
 use crate::redact;
 use crate::replay::job::Findings;
 use crate::target::{Connection, Fault, Session};
 
 const SYNTAX_ERROR: u16 = 1064;
+/// The target does not take a setting that the DDL ran with.
+const BAD_SETTING: [u16; 4] = [1115, 1231, 1238, 1273];
 
 /// The servers end the message with the statement from the error on, in quotes, and the number of the line.
 fn place_of_syntax_error(message: &str) -> Option<String> {
@@ -42,6 +45,7 @@ impl Probe {
                 let place = place_of_syntax_error(&message).unwrap_or_default();
                 findings.refuse(cannot_run(&format!("error {SYNTAX_ERROR}, a syntax error{place}")));
             }
+            Some(fault) if !fault.is_denial() => findings.refuse(cannot_run(&fault.to_string())),
             Some(fault) => {
                 let error = fault.into_error(format_args!("running {described}"));
                 findings.guard(
@@ -49,12 +53,16 @@ impl Probe {
                     error.with_next_step("Have an administrator grant it to this user."),
                 );
             }
+            None if session.target.flavor == Flavor::TiDb && session.target.version < [8, 5, 0] => {
+                let line = "whether this user may run the log's DDLs, which TiDB tells only from v8.5 on";
+                findings.job.progress.not_checked(line.to_owned());
+            }
             None => {}
         }
         Ok(())
     }
 
-    /// A syntax error or a missing privilege. Other errors may only mean that an earlier DDL has yet to run.
+    /// A syntax error, a setting or a missing privilege. Other errors may only mean that an earlier DDL has yet to run.
     async fn objection(self, connection: &mut Connection) -> Result<Option<Fault>, Fault> {
         let in_own_schema = match use_schema(connection, &self.schema).await {
             Err(fault) if fault.is_denial() => return Ok(Some(fault)),
@@ -67,6 +75,7 @@ impl Probe {
         if let Some(restore) = self.restore {
             connection.execute(restore).await?;
         }
-        Ok(fault.filter(|fault| fault.code() == Some(SYNTAX_ERROR) || in_own_schema && fault.is_denial()))
+        let is_hopeless = |code: u16| code == SYNTAX_ERROR || BAD_SETTING.contains(&code);
+        Ok(fault.filter(|fault| fault.code().is_some_and(is_hopeless) || in_own_schema && fault.is_denial()))
     }
 }

@@ -3,6 +3,7 @@
 pub mod ddls;
 pub mod fit;
 pub mod rows;
+pub mod server;
 pub mod structure;
 pub mod triggers;
 
@@ -19,7 +20,7 @@ use crate::sync::lock;
 use crate::target::Session;
 use crate::target::binding::Bound;
 use crate::target::catalog::{Catalog, Table};
-use crate::target::literal::quoted;
+use crate::target::objects::unseen;
 
 /// Checks wait mostly for the network, so a few run at once.
 const SESSIONS: usize = 4;
@@ -100,9 +101,10 @@ pub async fn check_privileges(written: &[&Table], session: &mut Session, finding
         findings.refuse(fault.into_error(doing));
         return Ok(());
     }
+    let flavor = session.target.flavor;
     let probes = |name: &TableName| {
         ["DELETE FROM {} WHERE 0", "INSERT INTO {} () VALUES ()", "SELECT * FROM {}"]
-            .map(|sql| format!("PREPARE probe FROM {}", quoted(&sql.replace("{}", &name.quoted()))))
+            .map(|sql| unseen::probe(flavor, &sql.replace("{}", &name.quoted())))
     };
     // A probe makes the server open its table. But MySQL and MariaDB say that a table is missing only to a user who
     // could write it, so that answer clears a whole schema. TiDB says so to a user with any privilege.

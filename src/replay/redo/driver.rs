@@ -23,11 +23,12 @@ use crate::replay::ddl_step::DdlStep;
 use crate::replay::executor::Executor;
 use crate::replay::job::Job;
 use crate::replay::ledger_scope::{LedgerScope, check_ledger};
+use crate::replay::preflight;
 use crate::replay::rows::split::Sorted;
 use crate::replay::run::{Ending, Heartbeat, Run, Stake};
 use crate::sql::Action;
-use crate::target::Session;
 use crate::target::catalog::Catalog;
+use crate::target::{Session, tidb};
 
 const DEFAULT_CLUSTER: &str = "default";
 
@@ -64,6 +65,7 @@ pub async fn replay(planned: Planned, run: &Run, executor: &mut dyn Executor, se
     let names = overview::names(&plan, &sorted);
     let scope = LedgerScope { job: &job, names: &names, dropped_schemas: dropped_schemas(&plan) };
     let stored = scope.read(session).await?;
+    tidb::await_jobs(session, &names).await?;
     let checked = check(&scope, &plan, &stored, &mut sorted, executor, session).await?;
 
     if job.kind.writes() {
@@ -124,6 +126,9 @@ async fn check(
     resume_checks::check_done(&cleared, executor, session, &mut findings).await?;
     if claims || job.options.syncpoint || findings.count() > 0 {
         check_ledger(stored, session, &mut findings).await?;
+        let creates_tables =
+            plan.due_steps().iter().any(|step| matches!(step.statement.action, Action::CreateTable { .. }));
+        preflight::server::check(creates_tables, session, &mut findings).await?;
     }
     findings.conclude()?;
     Ok(Checked { scripts, states, entries, cleared, writes, claims, _reserved: reserved })

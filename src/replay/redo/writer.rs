@@ -92,7 +92,7 @@ impl PlanWriter<'_> {
             let step = &self.plan.steps[at];
             self.executor.wait_for_rows(Some(at)).await?;
             let closing = closings.remove(&Some(at)).unwrap_or_default();
-            raise(&closing.counters, session).await?;
+            raise(self.job, &closing.counters, session).await?;
             self.verify(closing.unverified, session).await?;
             let span = tracing::info_span!("ddl", commit_ts = step.commit.0);
             self.take_step(at, &mut slot, session).instrument(span).await?;
@@ -108,7 +108,7 @@ impl PlanWriter<'_> {
         slot.close().await;
         self.executor.end_writing().await?;
         let closing = closings.remove(&None).unwrap_or_default();
-        raise(&closing.counters, session).await.map(|()| closing.unverified)
+        raise(self.job, &closing.counters, session).await.map(|()| closing.unverified)
     }
 
     async fn admit(&mut self, mut units: Vec<Arc<Ready>>, closings: &mut Closings, slot: &mut Slot) -> Result<()> {
@@ -164,10 +164,10 @@ impl PlanWriter<'_> {
     }
 }
 
-async fn raise(counters: &[Counter], session: &mut Session) -> Result<()> {
+async fn raise(job: &Job, counters: &[Counter], session: &mut Session) -> Result<()> {
     for counter in counters {
         if counter.is_behind(session).await? {
-            counter.raise(session).await?;
+            counter.raise(session).await?.into_iter().for_each(|line| job.progress.warn(line));
         }
     }
     Ok(())

@@ -13,6 +13,7 @@ use super::queue::Batch;
 use crate::error::{Code, Error, Result};
 use crate::ledger::fence::Slot;
 use crate::ledger::{Watermark, claim};
+use crate::model::Flavor;
 use crate::replay::progress::Stride;
 use crate::replay::rows::unit::{Ready, Scope};
 use crate::sync::lock;
@@ -22,6 +23,8 @@ use crate::target::{Connection, Fault};
 
 pub(super) const DUPLICATE_KEY: [u16; 2] = [1062, 1586];
 const DATA_TRUNCATED: u16 = 1265;
+/// TiDB gives this code to whatever has no other, such as a remark of its planner.
+const UNNUMBERED: u16 = 1105;
 /// About statement-based logging, deprecation and the optimizer, and never about a value.
 const HARMLESS_WARNINGS: [u16; 4] = [1287, 1592, 1681, 3170];
 /// What an expression that only warned on the source does again: it cuts, converts or divides by zero.
@@ -166,8 +169,10 @@ impl Writing {
             run_put(connection, statement, bound, self.target.max_packet).await?;
         }
         let done = if deletes_only { 0..0 } else { batch.places.clone() };
-        let count = lock(&self.queue).watermark_after(batch.key, &done);
-        let watermark = (unit.scope == Scope::Whole).then_some(Watermark { count, ..unit.watermark });
+        let (count, raises) = lock(&self.queue).watermark_after(batch.key, &done);
+        // TiDB does a transaction's work during its commit, so batches that all lock the table's row would take turns.
+        let records = unit.scope == Scope::Whole && (raises || self.target.flavor != Flavor::TiDb);
+        let watermark = records.then_some(Watermark { count, ..unit.watermark });
         claim::commit_batch(slot, unit.name(), watermark).await.map_err(|fault| match fault {
             Fault::Server { .. } if fault.is_contention() || !fault.is_transient() => Trouble::Fault(fault),
             _ => Trouble::Unanswered(fault),
@@ -253,6 +258,7 @@ pub(super) async fn run_put(
         for warning in &shown {
             let (code, message) = (warning.number(1).unwrap_or(0) as u16, warning.text(2));
             let is_harmless = HARMLESS_WARNINGS.contains(&code)
+                || code == UNNUMBERED && message.contains("dynamic pruning")
                 || code == DATA_TRUNCATED && bound.names_an_enum(&message)
                 || EXPRESSION_WARNINGS.contains(&code) && bound.names_only_generated(&message);
             if !is_harmless {

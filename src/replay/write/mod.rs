@@ -22,7 +22,7 @@ use super::progress::Stride;
 use super::rows::unit::{Ready, Unit};
 use crate::error::Result;
 use crate::ledger::fence::Slot;
-use crate::model::Range;
+use crate::model::{Flavor, Range};
 use crate::quota::{MAPPED_BYTES, Quota, trim_heap};
 use crate::sync::lock;
 use crate::target::Target;
@@ -89,7 +89,11 @@ impl Writing {
     pub fn add(&self, units: impl IntoIterator<Item = Arc<Ready>>) {
         let mut queue = lock(&self.queue);
         queue.closed = false;
-        units.into_iter().filter(|ready| !ready.unit.remaining().is_empty()).for_each(|ready| queue.add(ready));
+        let locks_gaps = self.target.flavor != Flavor::TiDb;
+        units
+            .into_iter()
+            .filter(|ready| !ready.unit.remaining().is_empty())
+            .for_each(|ready| queue.add(ready, locks_gaps));
         drop(queue);
         self.changed.send_replace(());
     }

@@ -78,13 +78,14 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn add(&mut self, ready: Arc<Ready>) {
+    /// With `locks_gaps`, connections on disjoint keys deadlock in a second unique index.
+    pub fn add(&mut self, ready: Arc<Ready>, locks_gaps: bool) {
         let (unit, places) = (&ready.unit, ready.unit.remaining());
         let step = unit.segment.closed_by.unwrap_or(usize::MAX);
         let mut queued = QueuedUnit {
             next: places.start,
             in_flight: 0,
-            exclusive: unit.rule.keyless || ready.bound.has_other_unique_index(),
+            exclusive: unit.rule.keyless || locks_gaps && ready.bound.has_other_unique_index(),
             watermark: places.start,
             committed: BTreeMap::new(),
             deferred: VecDeque::new(),
@@ -150,9 +151,11 @@ impl Queue {
         Some(Batch { key, ready: queued.ready.clone(), places, bytes, last_chance })
     }
 
-    /// What the watermark will be if these places commit now.
-    pub fn watermark_after(&self, key: Priority, places: &Range<u64>) -> u64 {
-        self.units.get(&key).map_or(0, |queued| queued.watermark_after(places))
+    /// What the watermark will be if these places commit now, and whether they raise it.
+    pub fn watermark_after(&self, key: Priority, places: &Range<u64>) -> (u64, bool) {
+        let Some(queued) = self.units.get(&key) else { return (0, false) };
+        let after = queued.watermark_after(places);
+        (after, after > queued.watermark)
     }
 
     /// For a batch that has written nothing yet.

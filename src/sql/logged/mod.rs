@@ -15,7 +15,7 @@ mod tests;
 
 pub use columns::{ColumnChange, Filling, TimeUse, is_zoned_function, time_use, words};
 pub use dml::{Dml, Verbs};
-pub use program::{Body, program};
+pub use program::{Body, definer, program};
 pub use reread::{
     fills_by_chance, has_random_default, is_random, narrowed, replaces_schema, schema_defaults, tidb_type,
 };

@@ -146,3 +146,18 @@ fn take_names(text: &mut Scanner, schema: &str) -> Vec<TableName> {
     }
     names
 }
+
+/// The account, as `user@host`, that a new view or program is to belong to.
+pub fn definer(query: &Query) -> Option<String> {
+    let mut text = Scanner::new(&query.sql, super::syntax(query)?);
+    text.eat_any(&["CREATE", "ALTER"])?;
+    text.eat("OR REPLACE");
+    if text.eat("ALGORITHM") {
+        text = text.next().next();
+    }
+    text.eat("DEFINER").then_some(())?;
+    text.eat_symbol(b'=');
+    let host = Some(text.next()).filter(|host| host.kind == Kind::Variable)?;
+    let plain = |token: Scanner| String::from_utf8_lossy(token.bytes()).replace(['`', '\'', '"'], "");
+    Some(plain(text) + &plain(host))
+}

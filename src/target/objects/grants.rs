@@ -1,6 +1,6 @@
-//! Says on which tables a MySQL user has TRIGGER.
+//! Says which global privileges the user has, and on which tables a MySQL user has TRIGGER.
 //!
-//! No harmless statement fails for want of it, and `information_schema` leaves out what comes through a role. So this
+//! No harmless statement fails for want of them, and `information_schema` leaves out what comes through a role. So this
 //! reads `SHOW GRANTS`, which has the active roles' privileges too. What it does not understand grants nothing.
 
 use super::DOING;
@@ -9,13 +9,15 @@ use crate::model::{TableName, quote};
 use crate::target::Session;
 use crate::target::literal::quoted;
 
-/// One line, such as ``GRANT SELECT, TRIGGER ON `resources`.* TO ...``.
+/// One line, such as ``GRANT SELECT, TRIGGER ON `shop`.* TO ...``.
 struct Grant {
     is_revoke: bool,
-    has_trigger: bool,
-    /// `*.*`, `` `resources`.* `` or `` `resources`.`orders` ``.
+    privileges: Vec<String>,
+    /// `*.*`, `` `shop`.* `` or `` `shop`.`orders` ``.
     scope: String,
 }
+
+pub struct GlobalGrants(Vec<Grant>);
 
 pub struct TriggerGrants {
     lines: Vec<Grant>,
@@ -29,13 +31,34 @@ impl Grant {
         let (privileges, rest) = rest.split_once(" ON ")?;
         let is_revoke = verb == "REVOKE";
         let (scope, _) = rest.rsplit_once(if is_revoke { " FROM " } else { " TO " })?;
-        let has_trigger = privileges.split(", ").any(|privilege| matches!(privilege, "TRIGGER" | "ALL PRIVILEGES"));
-        Some(Self { is_revoke, has_trigger, scope: scope.to_owned() })
+        let privileges = privileges.split(',').map(|privilege| privilege.trim().to_owned()).collect();
+        Some(Self { is_revoke, privileges, scope: scope.to_owned() })
+    }
+
+    fn has(&self, privilege: &str) -> bool {
+        self.privileges.iter().any(|own| own == privilege || own == "ALL PRIVILEGES")
     }
 
     fn schema_pattern(&self) -> Option<String> {
         let name = self.scope.strip_prefix('`')?.strip_suffix("`.*").filter(|_| !self.is_revoke)?;
         Some(name.replace("``", "`"))
+    }
+}
+
+impl GlobalGrants {
+    pub async fn read(session: &mut Session) -> Result<Self> {
+        let lines = session.rows(DOING, "SHOW GRANTS").await?;
+        let lines = lines.iter().filter_map(|row| Grant::read(&row.text(0)));
+        Ok(Self(lines.filter(|line| line.scope == "*.*" && !line.is_revoke).collect()))
+    }
+
+    pub fn has_any(&self, privileges: &[&str]) -> bool {
+        self.0.iter().any(|line| privileges.iter().any(|privilege| line.has(privilege)))
+    }
+
+    /// For one that ALL PRIVILEGES does not include.
+    pub fn names(&self, privilege: &str) -> bool {
+        self.0.iter().flat_map(|line| &line.privileges).any(|own| own == privilege)
     }
 }
 
@@ -50,7 +73,7 @@ impl TriggerGrants {
     }
 
     fn has(&self, scope: &str, is_revoke: bool) -> bool {
-        self.lines.iter().any(|line| line.has_trigger && line.is_revoke == is_revoke && line.scope == scope)
+        self.lines.iter().any(|line| line.has("TRIGGER") && line.is_revoke == is_revoke && line.scope == scope)
     }
 
     /// Whether it is granted on the table itself.
@@ -69,7 +92,7 @@ impl TriggerGrants {
             let Some(pattern) = line.schema_pattern() else { continue };
             let matches = format!("SELECT {} LIKE {} COLLATE utf8mb4_bin", quoted(schema), quoted(&pattern));
             if session.row(DOING, matches).await?.number(0) == Some(1) {
-                if !line.has_trigger {
+                if !line.has("TRIGGER") {
                     return Ok(false);
                 }
                 is_covered = true;

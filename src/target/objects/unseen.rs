@@ -108,10 +108,10 @@ pub fn delete_probe(table: &Table) -> String {
 }
 
 /// Has the server prepare an UPDATE of the table.
-pub fn update_probe(table: &Table) -> String {
+pub fn update_probe(flavor: Flavor, table: &Table) -> String {
     let column =
         table.columns.iter().find(|column| !column.generated).map_or(String::new(), |column| quote(&column.name));
-    format!("PREPARE probe FROM {}", quoted(&format!("UPDATE {} SET {column} = {column} WHERE 0", table.name.quoted())))
+    probe(flavor, &format!("UPDATE {} SET {column} = {column} WHERE 0", table.name.quoted()))
 }
 
 /// How many tables MariaDB opens for these probes beside their own: those that a cascade or a trigger may change.
@@ -142,4 +142,9 @@ pub async fn has_events(session: &mut Session) -> Result<Option<bool>> {
     let visible = session.row(DOING, count).await?.number(0).unwrap_or(0);
     let reads = costs(session, ROW_READS, [count]).await?;
     Ok(reads.and_then(|[reads]| reads.checked_sub(2 * (visible + 1))).map(|hidden| hidden > 0))
+}
+
+/// A statement that fails if the user may not run `sql`, and changes nothing. Before v8.5, TiDB prepares anything.
+pub fn probe(flavor: Flavor, sql: &str) -> String {
+    if flavor == Flavor::TiDb { format!("EXPLAIN {sql}") } else { format!("PREPARE probe FROM {}", quoted(sql)) }
 }

@@ -1,4 +1,4 @@
-//! Runs a command beside a private server: `with_server mariadb|mysql COMMAND...`.
+//! Runs a command beside a private server: `with_server mariadb|mysql|tidb COMMAND...`.
 //!
 //! `{port}` in an argument becomes the server's port.
 
@@ -9,7 +9,7 @@ use redoubt_kit::Server;
 fn main() -> Result<ExitCode, String> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let [flavour, program, rest @ ..] = &arguments[..] else {
-        return Err("usage: with_server mariadb|mysql COMMAND...".into());
+        return Err("usage: with_server mariadb|mysql|tidb COMMAND...".into());
     };
     let server = Server::start(flavour.parse()?, &[]);
     let rest = rest.iter().map(|argument| argument.replace("{port}", &server.port().to_string()));

@@ -30,7 +30,8 @@
 //! | Variable | Meaning |
 //! |---|---|
 //! | `REDOUBT_TEST_MARIADBD`, `REDOUBT_TEST_MYSQLD`, `REDOUBT_TEST_<TOOL>` | A program that is not on `PATH` |
-//! | `REDOUBT_TEST_FLAVOURS` | `mariadb`, `mysql` or, by default, `mariadb,mysql` |
+//! | `REDOUBT_TEST_FLAVOURS` | Some of `mariadb,mysql,tidb`; by default the first two |
+//! | `REDOUBT_TEST_TIDB_SERVER` | A `tidb-server` program, which adds the third |
 //! | `REDOUBT_TEST_SINK_URI` | An empty outside server to use in place of both |
 
 pub mod cluster;
@@ -57,6 +58,6 @@ pub use process::{Process, cache_dir, free_port, scratch_dir, tool, wait_until};
 pub use product::{Invocation, Output, Product, Running};
 pub use proxy::{Fault, Proxy, Trigger};
 pub use runtime::block_on;
-pub use server::{Flavour, Lease, Server, on_each_flavour};
+pub use server::{Flavour, Lease, Server, on_each_but_tidb, on_each_flavour};
 pub use sql::{Db, Dump, quote_name};
 pub use tidb::{Job, TiDb, Variables};

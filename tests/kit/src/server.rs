@@ -3,6 +3,8 @@
 //! A server starts from a copy of a data directory that is initialised once per user and server version. Servers that
 //! tests have finished with are emptied and lent again.
 
+mod tidb;
+
 use std::fs::{self, File};
 use std::ops::{Deref, DerefMut};
 use std::path::{Path, PathBuf};
@@ -24,6 +26,8 @@ const SYSTEM_SCHEMAS: [&str; 5] = ["information_schema", "metrics_schema", "mysq
 pub enum Flavour {
     MariaDb,
     MySql,
+    /// The program that `REDOUBT_TEST_TIDB_SERVER` names.
+    TiDb,
     /// The server that `REDOUBT_TEST_SINK_URI` names.
     Outside,
 }
@@ -34,18 +38,25 @@ impl Flavour {
         if env::var_os("REDOUBT_TEST_SINK_URI").is_some() {
             return vec![Self::Outside];
         }
-        Self::private()
+        Self::restartable()
     }
 
-    /// The flavours for tests that restart a server or set its options, which an outside server does not allow.
-    pub fn private() -> Vec<Self> {
-        let names = env::var("REDOUBT_TEST_FLAVOURS").unwrap_or("mariadb,mysql".into());
+    /// The flavours for tests that restart a server, which an outside one does not allow.
+    pub fn restartable() -> Vec<Self> {
+        let all = if tidb::program().is_some() { "mariadb,mysql,tidb" } else { "mariadb,mysql" };
+        let names = env::var("REDOUBT_TEST_FLAVOURS").unwrap_or(all.into());
         names.split(',').map(|name| name.parse().expect("REDOUBT_TEST_FLAVOURS")).collect()
+    }
+
+    /// The flavours for tests that set a server's options, or need binlogs, triggers or several engines. At least one.
+    pub fn private() -> Vec<Self> {
+        let flavours = Vec::from_iter(Self::restartable().into_iter().filter(|&flavour| flavour != Self::TiDb));
+        if flavours.is_empty() { vec![Self::MariaDb] } else { flavours }
     }
 
     /// As its makers write it.
     pub fn title(self) -> &'static str {
-        ["MariaDB", "MySQL", "the outside server"][self as usize]
+        ["MariaDB", "MySQL", "TiDB", "the outside server"][self as usize]
     }
 
     fn program(self) -> &'static (PathBuf, String) {
@@ -59,7 +70,7 @@ impl Flavour {
         match self {
             Self::MariaDb => &MARIADB,
             Self::MySql => &MYSQL,
-            Self::Outside => panic!("an outside server cannot be started or stopped; use Flavour::private()"),
+            Self::TiDb | Self::Outside => panic!("{self} has none of MySQL's programs; use Flavour::private()"),
         }
     }
 
@@ -123,7 +134,7 @@ pub(crate) fn is_mysql(program: &Path) -> bool {
 
 impl fmt::Display for Flavour {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(["mariadb", "mysql", "outside"][*self as usize])
+        f.write_str(["mariadb", "mysql", "tidb", "outside"][*self as usize])
     }
 }
 
@@ -134,7 +145,8 @@ impl std::str::FromStr for Flavour {
         match name {
             "mariadb" => Ok(Self::MariaDb),
             "mysql" => Ok(Self::MySql),
-            _ => Err(format!("'{name}' is neither mariadb nor mysql")),
+            "tidb" => Ok(Self::TiDb),
+            _ => Err(format!("'{name}' is none of mariadb, mysql and tidb")),
         }
     }
 }
@@ -147,6 +159,14 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// Runs `test` on an empty server of each chosen flavour.
 pub fn on_each_flavour(mut test: impl FnMut(&mut Server)) {
     for flavour in Flavour::chosen() {
+        eprintln!("on {flavour}");
+        test(&mut Server::lease(flavour));
+    }
+}
+
+/// [`on_each_flavour`] for what TiDB does not have.
+pub fn on_each_but_tidb(mut test: impl FnMut(&mut Server)) {
+    for flavour in Flavour::private() {
         eprintln!("on {flavour}");
         test(&mut Server::lease(flavour));
     }
@@ -179,23 +199,31 @@ impl Server {
         Lease { settings: server.settings().expect("the server's settings"), server: Some(server), turn: None }
     }
 
-    /// A new server, tuned for small tests. `options`, such as `--local-infile=0`, come last and so win.
+    /// A new server, tuned for small tests. `options`, such as `--local-infile=0`, come last and so win. For TiDB
+    /// they are lines of its configuration file.
     pub fn start(flavour: Flavour, options: &[&str]) -> Self {
         let options: Vec<_> = options.iter().map(|&option| option.to_owned()).collect();
         let dir = scratch_dir();
-        let copied = Command::new("cp").arg("-a").arg(flavour.template(&options)).arg(dir.path().join("data")).status();
-        assert!(copied.is_ok_and(|status| status.success()), "cannot copy the empty data directory");
-        // MySQL keeps its server UUID there, and draws a new one when it is missing.
-        let _ = fs::remove_file(dir.path().join("data/auto.cnf"));
+        if flavour != Flavour::TiDb {
+            let copied =
+                Command::new("cp").arg("-a").arg(flavour.template(&options)).arg(dir.path().join("data")).status();
+            assert!(copied.is_ok_and(|status| status.success()), "cannot copy the empty data directory");
+            // MySQL keeps its server UUID there, and draws a new one when it is missing.
+            let _ = fs::remove_file(dir.path().join("data/auto.cnf"));
+        }
         let (login, address) = ("mysql://root".to_owned(), format!("127.0.0.1:{}", free_port()));
         let mut server = Self { flavour, login, address, sink_options: String::new(), options, process: None, dir };
         server.launch();
+        if flavour == Flavour::TiDb {
+            server.exec("DROP DATABASE test");
+        }
         server
     }
 
     /// A server as the benchmarks use it: 2 GiB buffer pool, 1 GiB InnoDB log, no binlog, full durability.
     pub fn start_durable(flavour: Flavour, options: &[&str]) -> Self {
         let log = match flavour {
+            Flavour::TiDb => return Self::start(flavour, options),
             Flavour::MySql => "--innodb-redo-log-capacity=1G",
             _ => "--innodb-log-file-size=1G",
         };
@@ -225,9 +253,8 @@ impl Server {
         server
     }
 
-    fn launch(&mut self) {
+    fn mysqld_command(&self) -> Command {
         let path = |name: &str| self.dir.path().join(name);
-        let log = File::create(path("server.log")).expect("the server's log");
         let mut command = self.flavour.command(&self.flavour.program().0, &path("data"));
         command.arg(format!("--port={}", self.port())).arg(format!("--socket={}", path("socket").display()));
         command.arg(format!("--tmpdir={}", self.dir.path().display()));
@@ -242,8 +269,18 @@ impl Server {
             Flavour::MySql => ["--collation-server=utf8mb4_0900_ai_ci", "--mysqlx=0"],
             _ => ["--collation-server=utf8mb4_general_ci", "--secure-file-priv="],
         });
-        command.args(&self.options).stdout(Stdio::null()).stderr(log);
-        let mut process = Process::spawn(&mut command);
+        command.args(&self.options);
+        command
+    }
+
+    fn launch(&mut self) {
+        let path = |name: &str| self.dir.path().join(name);
+        let log = || File::options().create(true).append(true).open(path("server.log")).expect("the server's log");
+        let mut command = match self.flavour {
+            Flavour::TiDb => tidb::command(self.dir.path(), self.port(), &self.options),
+            _ => self.mysqld_command(),
+        };
+        let mut process = Process::spawn(command.stdout(log()).stderr(log()));
         wait_until("the server to start", || {
             if let Some(status) = process.status() {
                 let log = fs::read_to_string(path("server.log")).unwrap_or_default();
@@ -266,6 +303,7 @@ impl Server {
 
     /// Until its next start the server keeps commits in memory, so that a kill loses them. Earlier ones stay.
     pub fn stop_syncing(&self) {
+        assert!(self.flavour != Flavour::TiDb, "TiDB has no such setting");
         self.exec("SET GLOBAL innodb_flush_log_at_timeout = 60, innodb_flush_log_at_trx_commit = 0");
         if self.flavour == Flavour::MySql {
             self.exec("SET GLOBAL innodb_log_writer_threads = OFF");

@@ -19,8 +19,10 @@ use crate::process::wait_until;
 use crate::proxy::Proxy;
 use crate::runtime::{RUNTIME, block_on};
 use crate::server::Server;
+use crate::sql::quote_name;
 
-const VERSION: &str = "'8.0.11-TiDB-v8.5.7'";
+/// `VERSION()` stays MySQL's, as under TiDB's setting `server-version`.
+const RELEASE: &str = "'Release Version: v7.5.1\\nEdition: Community'";
 const COM_QUERY: u8 = 3;
 const ERROR_PACKET: u8 = 0xff;
 const UNKNOWN_ERROR: u16 = 1105;
@@ -46,6 +48,9 @@ pub type Variables = BTreeMap<String, String>;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Job {
     pub query: String,
+    pub schema: String,
+    /// The session that waits for it, if one does.
+    session: Option<u32>,
     /// `running`, `synced`, `rollingback` or `rollback done`.
     pub state: &'static str,
 }
@@ -70,6 +75,7 @@ pub struct TiDb {
     pub network: Proxy,
     uri: String,
     cluster: Shared,
+    mysql: Opts,
     task: JoinHandle<()>,
 }
 
@@ -81,8 +87,9 @@ impl TiDb {
         let globals = VARIABLES.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
         let cluster = Arc::new(watch::Sender::new(Cluster { globals, ..Cluster::default() }));
         let login = OptsBuilder::default().ip_or_hostname("127.0.0.1").tcp_port(mysql.port()).user(Some("root"));
-        let task = RUNTIME.spawn(accept(listener, login.prefer_socket(false).into(), cluster.clone()));
-        Self { uri: mysql.uri_through(&network), network, cluster, task }
+        let login = Opts::from(login.prefer_socket(false));
+        let task = RUNTIME.spawn(accept(listener, login.clone(), cluster.clone()));
+        Self { uri: mysql.uri_through(&network), network, cluster, mysql: login, task }
     }
 
     pub fn uri(&self) -> &str {
@@ -132,6 +139,14 @@ impl TiDb {
         self.cluster.borrow().jobs.clone()
     }
 
+    /// Begins a job that belongs to no session, as a dead changefeed leaves one behind.
+    pub fn begin_job(&self, schema: &str, query: &str) {
+        let known = self.jobs().len();
+        let begun = Job { query: query.to_owned(), schema: schema.to_owned(), session: None, state: "running" };
+        RUNTIME.spawn(job(self.cluster.clone(), self.mysql.clone(), begun));
+        wait_until("the job to begin", || self.jobs().len() > known);
+    }
+
     #[track_caller]
     pub fn wait_for_job(&self, state: &str) {
         wait_until(&format!("a DDL job in state {state}"), || self.jobs().iter().any(|job| job.state == state));
@@ -158,9 +173,15 @@ type NextError = Mutex<Option<u16>>;
 async fn serve(client: TcpStream, mysql: Opts, cluster: Shared) -> io::Result<()> {
     let server = TcpStream::connect((mysql.ip_or_hostname(), mysql.tcp_port())).await?;
     client.set_nodelay(true).and(server.set_nodelay(true))?;
-    let ((from_client, to_client), (from_mysql, to_mysql)) = (client.into_split(), server.into_split());
+    let ((from_client, mut to_client), (mut from_mysql, to_mysql)) = (client.into_split(), server.into_split());
+    // The session's id follows the server's version.
+    let (sequence, greeting) = read_packet(&mut from_mysql).await?;
+    let after_version = greeting.iter().position(|&byte| byte == 0).and_then(|end| greeting[end + 1..].first_chunk());
+    let id = after_version.map_or(0, |id| u32::from_le_bytes(*id));
+    write_packet(&mut to_client, sequence, &greeting).await?;
     let (next_error, variables) = (&NextError::default(), cluster.borrow().globals.clone());
-    let session = Session { cluster, mysql, to_mysql, next_error, variables, using: None, transaction_bytes: 0 };
+    let session =
+        Session { id, cluster, mysql, to_mysql, next_error, variables, schema: String::new(), transaction_bytes: 0 };
     tokio::select! {
         end = session.requests(from_client) => end,
         end = replies(from_mysql, to_client, next_error) => end,
@@ -178,17 +199,17 @@ async fn replies(mut mysql: OwnedReadHalf, mut client: OwnedWriteHalf, next_erro
 }
 
 /// Runs on a connection of its own, since in TiDB a job belongs to the cluster and not to the session that began it.
-async fn job(cluster: Shared, mysql: Opts, using: Option<String>, query: String) -> Result<(), u16> {
-    let mut at = 0;
+async fn job(cluster: Shared, mysql: Opts, job: Job) -> Result<(), u16> {
+    let (mut at, statements) = (0, [format!("USE {}", quote_name(&job.schema)), job.query.clone()]);
     cluster.send_modify(|cluster| {
         at = cluster.jobs.len();
-        cluster.jobs.push(Job { query: query.clone(), state: "running" });
+        cluster.jobs.push(job);
     });
     let _ = cluster.subscribe().wait_for(|cluster| !cluster.holding_jobs).await;
     let cancelled = cluster.borrow().jobs[at].state != "running";
     let run = async {
         let mut connection = Conn::new(mysql).await?;
-        for sql in using.into_iter().chain([query]) {
+        for sql in statements {
             connection.query_drop(sql).await?;
         }
         connection.disconnect().await
@@ -223,13 +244,14 @@ enum Answer {
 }
 
 struct Session<'a> {
+    id: u32,
     cluster: Shared,
     mysql: Opts,
     to_mysql: OwnedWriteHalf,
     next_error: &'a NextError,
     variables: Variables,
-    /// The last USE.
-    using: Option<String>,
+    /// That of the last USE.
+    schema: String,
     transaction_bytes: usize,
 }
 
@@ -255,7 +277,13 @@ impl Session<'_> {
                 }
                 Answer::Job { end } => {
                     let (ddl, rest) = text.split_at(end);
-                    let job = job(self.cluster.clone(), self.mysql.clone(), self.using.clone(), ddl.to_owned());
+                    let begun = Job {
+                        query: ddl.to_owned(),
+                        schema: self.schema.clone(),
+                        session: Some(self.id),
+                        state: "running",
+                    };
+                    let job = job(self.cluster.clone(), self.mysql.clone(), begun);
                     match tokio::spawn(job).await? {
                         Ok(()) => self.send(command, format!("DO 0{rest}").as_bytes(), None).await?,
                         Err(code) => self.send(command, b"DO 0", Some(code)).await?,
@@ -287,7 +315,7 @@ impl Session<'_> {
             return self.select(cluster, sql);
         }
         if upper.starts_with("USE ") {
-            self.using = Some(sql.to_owned());
+            self.schema = sql[4..].replace('`', "");
         }
         match upper.find("/* REDOUBT:").and_then(|tag| Some(tag + upper[tag..].find("*/")? + 2)) {
             Some(end) => Answer::Job { end },
@@ -307,19 +335,43 @@ impl Session<'_> {
     }
 
     fn select(&self, cluster: &Cluster, sql: &str) -> Answer {
-        if sql.to_lowercase().contains("information_schema.innodb_") {
+        let lower = sql.to_lowercase();
+        if lower.contains("information_schema.innodb_") {
             return Answer::Fail(1146);
         }
-        let mut jobs = "(SELECT 0 job_id, '' state, '' query FROM DUAL WHERE FALSE".to_owned();
-        for (Job { query, state }, id) in cluster.jobs.iter().zip(1..) {
-            jobs += &format!(" UNION SELECT {id}, '{state}', '{}'", query.replace('\\', "\\\\").replace('\'', "''"));
+        // v6.5 lacks the second, and in later releases both mislead.
+        if lower.contains("get_lock(") || lower.contains("is_used_lock(") {
+            return Answer::Fail(1305);
         }
-        let mut sql = sql.replace("VERSION()", VERSION);
+        let mut jobs =
+            "(SELECT 0 job_id, '' db_name, '' table_name, '' job_type, '' state, '' query FROM DUAL WHERE FALSE"
+                .to_owned();
+        let mut waiting = "0".to_owned();
+        for (Job { query, schema, session, state }, id) in cluster.jobs.iter().zip(1..) {
+            let query = query.replace('\\', "\\\\").replace('\'', "''");
+            jobs += &format!(" UNION SELECT {id}, '{schema}', '', 'alter', '{state}', '{query}'");
+            jobs += &format!(" UNION SELECT {id}, '{schema}', '', 'add index /* subjob */', 'done', '{query}'");
+            waiting.extend(session.filter(|_| matches!(*state, "running" | "rollingback")).map(|id| format!(",{id}")));
+        }
+        let sessions = format!(
+            "(SELECT ID, HOST, IF(ID IN ({waiting}), 'Query', COMMAND) COMMAND FROM information_schema.PROCESSLIST) sessions"
+        );
+        let own = "(SELECT * FROM information_schema.PROCESSLIST WHERE ID = CONNECTION_ID()) sessions";
+        let mut sql = sql.to_owned();
         for (name, value) in &self.variables {
             let literal = if value.parse::<u64>().is_ok() { value.clone() } else { format!("'{value}'") };
             sql = sql.replace(&format!("@@{name}"), &literal);
         }
-        Answer::Run(sql.replace("information_schema.ddl_jobs", &(jobs + ") ddl_jobs")))
+        let stand_ins = [
+            ("tidb_version()", RELEASE),
+            // Every connection is on a node of its own, as it may be behind a load balancer.
+            ("information_schema.PROCESSLIST", own),
+            ("information_schema.CLUSTER_PROCESSLIST", &sessions),
+            ("information_schema.ddl_jobs", &(jobs + ") ddl_jobs")),
+            ("TIDB_TABLE_ID", "CRC32(CREATE_TIME)"),
+            ("TIDB_PARTITION_ID", "NULL"),
+        ];
+        Answer::Run(stand_ins.iter().fold(sql, |sql, (own, stand_in)| sql.replace(own, stand_in)))
     }
 
     fn write(&mut self, cluster: &mut Cluster, upper: &str) -> Answer {

@@ -14,6 +14,7 @@ use crate::replay::binlog::statement::Reach;
 use crate::replay::binlog::stop::{describe, with_transaction_remedies};
 use crate::replay::binlog::write_mode::{Means, WriteModes, has_gaps, takes_events};
 use crate::replay::job::{Findings, stale};
+use crate::sql::Verbs;
 use crate::target::Target;
 use crate::target::applier::statement_length;
 
@@ -37,6 +38,12 @@ impl View<'_> {
             );
             let next = format!("Restore {parent} too, and add --filter {parent}.");
             findings.guard(Guard::ChainBreak.of(child), Error::new(Code::LogUnsupported, cause, next));
+        }
+        let cascading = modes.in_order.iter().filter(|(_, mode)| mode.cascades != Verbs::default());
+        for (name, _) in cascading.filter(|_| !self.target.runs_cascades) {
+            let cause = format!("the log leaves the cascades of {name} to the target, which has foreign keys off");
+            let next = "Recover into TiDB v6.6 or later, with tidb_enable_foreign_key on.";
+            findings.refuse(Error::new(Code::TargetMismatch, cause, next));
         }
         for (name, usage) in slice.uses.iter().filter(|(_, usage)| usage.is_selected && usage.is_tainted) {
             check_tainted(name, usage, findings);

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::SchemaSnapshot;
 use crate::error::Result;
-use crate::model::TableName;
+use crate::model::{Flavor, TableName};
 use crate::target::Session;
 use crate::target::catalog::Table;
 use crate::target::objects::unseen::{delete_probe, sees_all_tables, tables_reached, update_probe};
@@ -34,7 +34,7 @@ impl SchemaSnapshot {
         let mut keys = Vec::new();
         for tables in tables.chunks(TABLES_PER_PACKET) {
             let probes: Vec<String> =
-                tables.iter().flat_map(|table| [delete_probe(table), update_probe(table)]).collect();
+                tables.iter().flat_map(|table| [delete_probe(table), update_probe(Flavor::MariaDb, table)]).collect();
             if tables_reached(session, &probes).await? == Some(0) {
                 continue;
             }
@@ -62,7 +62,7 @@ impl SchemaSnapshot {
     async fn unseen_key(&mut self, table: &Table, session: &mut Session) -> Result<Option<ForeignKey>> {
         let name = session.target.spelling.of(&table.name);
         let by_deletes = tables_reached(session, &[delete_probe(table)]).await?;
-        let by_updates = tables_reached(session, &[update_probe(table)]).await?;
+        let by_updates = tables_reached(session, &[update_probe(Flavor::MariaDb, table)]).await?;
         self.unseen_children.unknown_on_delete.extend(by_deletes.is_none().then(|| name.clone()));
         self.unseen_children.unknown_on_update.extend(by_updates.is_none().then(|| name.clone()));
         let unexplained = |reached: Option<u64>, effect: Effect| {

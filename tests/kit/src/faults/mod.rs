@@ -166,7 +166,7 @@ pub fn soak<P: FnMut(&mut Server, u64) -> Result<Tally, String>>(
     let number = |name, usual| setting(name).map_or(usual, |text| text.parse::<u64>().expect("a number"));
     let (kills, first_seed) = (number("KILLS", usual_kills), number("SEED", fastrand::u64(..1_000_000_000)));
     let product = setting("BINARY").map_or(product, Product::at);
-    for flavour in Flavour::private() {
+    for flavour in Flavour::restartable() {
         let (seeds, started) = (AtomicU64::new(first_seed), Instant::now());
         let (tally, failures) = (Mutex::new(Tally::default()), AtomicU64::new(0));
         let work = || {

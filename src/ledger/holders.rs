@@ -1,0 +1,140 @@
+//! Finds the session that holds a slot of a run, and ends it.
+//!
+//! On MySQL and MariaDB the session takes a named lock. TiDB's named locks do not name their holder, take a second to ask
+//! about and lapse after an hour. There the session puts its id and a hash of its address in a row of `redoubt.fence`,
+//! under the slot's complement, and is looked up in the cluster's process list. Ids are given out again; hence the address.
+
+use std::time::{Duration, Instant};
+
+use super::fence::DDL_SLOT;
+use crate::error::Error;
+use crate::model::Flavor;
+use crate::target::objects::GlobalGrants;
+use crate::target::{Connection, Fault, Session};
+
+pub(super) const POLL: Duration = Duration::from_millis(20);
+const SLOTS_PER_QUERY: usize = 256;
+const EVICTION_PATIENCE: Duration = Duration::from_secs(10);
+const CLUSTER_SESSIONS: &str = "information_schema.CLUSTER_PROCESSLIST";
+
+#[derive(Clone, Copy)]
+pub(super) struct TiDbSession {
+    id: u64,
+    address: u64,
+}
+
+/// A session that is still there.
+struct Holder {
+    slot: u32,
+    session: u64,
+}
+
+fn lock_name(run: u64, slot: u32) -> String {
+    format!("'redoubt:{run:x}:{slot}'")
+}
+
+/// Returns false if another session has the slot.
+pub(super) async fn lock(connection: &mut Connection, run: u64, slot: u32) -> Result<bool, Fault> {
+    Ok(connection.row(format!("SELECT GET_LOCK({}, 0)", lock_name(run, slot))).await?.number(0) == Some(1))
+}
+
+impl TiDbSession {
+    pub async fn of(connection: &mut Connection) -> Result<Self, Fault> {
+        let sql = "SELECT CONNECTION_ID(), (SELECT CRC32(HOST) FROM information_schema.PROCESSLIST WHERE ID = CONNECTION_ID())";
+        let row = connection.row(sql).await?;
+        Ok(Self { id: row.number(0).unwrap_or(0), address: row.number(1).unwrap_or(0) })
+    }
+
+    /// A statement that makes it the slot's holder, if the run has that slot.
+    pub fn register(self, run: u64, slot: u32) -> String {
+        let Self { id, address } = self;
+        format!(
+            "REPLACE INTO redoubt.fence SELECT run, -1 - slot, {id}, {address} FROM redoubt.fence \
+             WHERE run = {run} AND slot = {slot}"
+        )
+    }
+
+    /// For a slot's own earlier session, which may not have registered.
+    pub async fn evict(self, connection: &mut Connection, slot: u32) -> Result<(), Fault> {
+        let Self { id, address } = self;
+        let sql = format!("SELECT {slot}, ID FROM {CLUSTER_SESSIONS} WHERE ID = {id} AND CRC32(HOST) = {address}");
+        evict_found(connection, &sql, true).await
+    }
+}
+
+/// A query for the slot and the session of each holder.
+fn holders_query(flavor: Flavor, run: u64, slots: &[u32]) -> String {
+    if flavor == Flavor::TiDb {
+        let slots = Vec::from_iter(slots.iter().map(u32::to_string)).join(",");
+        return format!(
+            "SELECT -1 - slot, ID FROM redoubt.fence JOIN {CLUSTER_SESSIONS} ON ID = token AND CRC32(HOST) = beat \
+             WHERE run = {run} AND slot < 0 AND -1 - slot IN ({slots})"
+        );
+    }
+    let holders = slots.iter().map(|&slot| format!("SELECT {slot}, IS_USED_LOCK({})", lock_name(run, slot)));
+    Vec::from_iter(holders).join(" UNION ALL ")
+}
+
+async fn find(connection: &mut Connection, query: &str) -> Result<Vec<Holder>, Fault> {
+    let rows = match connection.rows(query).await {
+        // A run without a ledger has registered nobody.
+        Err(fault) if fault.is_absence() || fault.is_denial() && connection.flavor == Flavor::TiDb => Vec::new(),
+        rows => rows?,
+    };
+    Ok(rows.iter().filter_map(|row| Some(Holder { slot: row.number(0)? as u32, session: row.number(1)? })).collect())
+}
+
+/// TiDB hides other users' sessions from a user without PROCESS.
+pub(super) async fn are_visible(session: &mut Session) -> Result<bool, Error> {
+    Ok(session.target.flavor != Flavor::TiDb || GlobalGrants::read(session).await?.has_any(&["PROCESS"]))
+}
+
+pub(super) async fn is_held(connection: &mut Connection, run: u64, slot: u32) -> Result<bool, Fault> {
+    let query = holders_query(connection.flavor, run, &[slot]);
+    Ok(!find(connection, &query).await?.is_empty())
+}
+
+/// Ends the sessions that hold these slots, and waits until they are gone. A `patient` caller lets a running DDL
+/// finish first, however long that takes.
+pub async fn evict(connection: &mut Connection, run: u64, slots: &[u32], patient: bool) -> Result<(), Fault> {
+    for slots in slots.chunks(SLOTS_PER_QUERY) {
+        evict_found(connection, &holders_query(connection.flavor, run, slots), patient).await?;
+    }
+    Ok(())
+}
+
+async fn evict_found(connection: &mut Connection, query: &str, patient: bool) -> Result<(), Fault> {
+    let mut since = Instant::now();
+    loop {
+        let mut waiting = false;
+        for Holder { slot, session } in find(connection, query).await? {
+            let is_awaited = slot == DDL_SLOT && patient;
+            // A KILL need not reach another node of TiDB. The fence alone stops a writer there.
+            waiting |= is_awaited || connection.flavor != Flavor::TiDb;
+            if is_awaited && is_working(connection, session).await? {
+                since = Instant::now();
+                tokio::time::sleep(10 * POLL).await;
+                continue;
+            }
+            match connection.execute(format!("KILL {session}")).await {
+                // It has just ended, or it is another user's.
+                Ok(_) | Err(Fault::Server { code: 1094 | 1095 | 1227, .. }) => {}
+                Err(fault) => return Err(fault),
+            }
+        }
+        if !waiting {
+            return Ok(());
+        }
+        if since.elapsed() > EVICTION_PATIENCE {
+            return Err(Fault::Lost("a session of an earlier attempt has not ended yet".to_owned()));
+        }
+        tokio::time::sleep(POLL).await;
+    }
+}
+
+/// Behind a load balancer, the session may be on another node than this connection.
+pub(super) async fn is_working(connection: &mut Connection, session: u64) -> Result<bool, Fault> {
+    let sessions = if connection.flavor == Flavor::TiDb { CLUSTER_SESSIONS } else { "information_schema.PROCESSLIST" };
+    let rows = connection.rows(format!("SELECT COMMAND FROM {sessions} WHERE ID = {session}")).await?;
+    Ok(rows.iter().any(|row| row.text(0) == "Query"))
+}

@@ -2,8 +2,11 @@
 //!
 //! No text put into an [`Error`] may hold a password, a key or a row value.
 
+mod remedy;
+
 use std::fmt;
 
+pub use remedy::{Remedy, shell_word};
 use serde::{Deserialize, Serialize};
 
 use crate::redact;
@@ -104,6 +107,13 @@ impl Code {
         serde_json::json!(self).as_str().unwrap_or_default().to_owned()
     }
 
+    /// Serde lists the variants when it complains of an unknown one.
+    #[cfg(test)]
+    pub fn all() -> Vec<Self> {
+        let complaint = serde_json::from_str::<Self>("\"?\"").unwrap_err().to_string();
+        complaint.split('`').skip(3).step_by(2).map(|name| serde_json::from_value(name.into()).unwrap()).collect()
+    }
+
     pub fn class(self) -> Class {
         match self {
             Self::LogChanged
@@ -122,33 +132,6 @@ impl Code {
             _ => Class::Refusal,
         }
     }
-}
-
-/// One way to overrule a refusal, spelled for the command line and for a request.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Remedy {
-    /// What the operator asserts or accepts by using it.
-    pub meaning: String,
-    pub flag: String,
-    pub json: String,
-}
-
-impl Remedy {
-    /// `flag` is a long option without its dashes; `json` the request fields that say the same.
-    pub fn new(meaning: impl Into<String>, flag: &str, value: Option<&str>, json: serde_json::Value) -> Self {
-        let flag = match value {
-            Some(value) => format!("--{flag} {}", shell_word(value)),
-            None => format!("--{flag}"),
-        };
-        Self { meaning: meaning.into(), flag, json: json.to_string() }
-    }
-}
-
-pub fn shell_word(word: &str) -> String {
-    if !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:/=+".contains(&byte)) {
-        return word.to_owned();
-    }
-    format!("'{}'", word.replace('\'', r"'\''"))
 }
 
 /// Boxed, so that a `Result` stays small on hot paths.
@@ -206,13 +189,25 @@ impl Error {
         self
     }
 
-    /// Adds `note` to each next step that speaks of `term`, those of the other problems too.
-    pub fn explaining(mut self, term: &str, note: &str) -> Self {
-        if self.0.next_step.contains(term) {
-            self.0.next_step = format!("{} {note}", self.0.next_step);
-        }
-        let others = std::mem::take(&mut self.0.others);
-        self.with_others(others.into_iter().map(|other| other.explaining(term, note)).collect::<Vec<_>>())
+    /// Names the request field that is to blame.
+    pub fn in_field(mut self, field: &str) -> Self {
+        self.0.field = Some(field.to_owned());
+        self
+    }
+
+    /// Changes this problem and each of the others.
+    pub fn map_each(self, change: &impl Fn(Details) -> Details) -> Self {
+        let mut details = change(*self.0);
+        details.others = details.others.into_iter().map(|other| other.map_each(change)).collect();
+        details.into()
+    }
+
+    /// Adds `note` to each next step that speaks of `term`.
+    pub fn explaining(self, term: &str, note: &str) -> Self {
+        self.map_each(&|details| match details.next_step.contains(term) {
+            true => Details { next_step: format!("{} {note}", details.next_step), ..details },
+            false => details,
+        })
     }
 
     /// Puts the place in front of the cause.

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 pub use heap::trim as trim_heap;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Remedy, Result};
 
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
@@ -96,8 +96,14 @@ impl Quota {
         Error::new(
             Code::QuotaTooSmall,
             format!("{what} needs {needed} MiB, which the memory limit of {} MiB cannot spare", self.limit() / MIB),
-            format!("Run the job with --memory-limit {needed}MiB or more (memory_limit in a request)."),
+            format!("Run the job with a memory limit of {needed} MiB or more."),
         )
+        .with_remedy(Remedy::new(
+            "To raise it to that",
+            "memory-limit",
+            Some(&format!("{needed}MiB")),
+            serde_json::json!({ "memory_limit": format!("{needed}MiB") }),
+        ))
     }
 
     fn cannot_spare(&self, what: &str, bytes: u64) -> Error {
@@ -105,8 +111,9 @@ impl Quota {
         Error::new(
             Code::QuotaTooSmall,
             format!("{what} needs {need} MiB, which the memory limit of {limit} MiB cannot spare"),
-            "Raise --memory-limit (memory_limit in a request).",
+            "Run the job with a higher memory limit.",
         )
+        .with_remedy(Remedy::asking("To raise it", "memory_limit", "SIZE"))
     }
 
     fn kib(&self, bytes: u64) -> Option<u32> {

@@ -5,9 +5,9 @@ use std::mem::take;
 use jiff::Timestamp;
 use prost::Message;
 
-use super::{cut, pb, text};
+use super::{advice, cut, pb, text};
 use crate::daemon::{Job, Replica, State};
-use crate::error::{Class, Error};
+use crate::error::{Class, Error, Remedy};
 use crate::model::binlog::{Point, Start};
 use crate::model::options::JobKind;
 use crate::model::report::{DdlOutcome, DdlReport, Report, TableReport};
@@ -117,9 +117,12 @@ pub fn error(error: &Error, most_others: usize) -> pb::Error {
         next_step: cut(&error.next_step, BRIEF_LINE),
         kind: kind.into(),
         field: error.field.clone().unwrap_or_default(),
-        remedies: remedies.map(|one| pb::Remedy { meaning: one.meaning, flag: one.flag, json: one.json }).collect(),
+        remedies: remedies
+            .map(|Remedy { meaning, flag, json, call, input }| pb::Remedy { meaning, flag, json, call, input })
+            .collect(),
         others: error.others.iter().take(most_others).map(|other| self::error(other, 0)).collect(),
         others_omitted: error.others.len().saturating_sub(most_others) as u64,
+        call: String::new(),
     }
 }
 
@@ -145,7 +148,7 @@ pub fn listed(job: &Job) -> pb::Job {
         state: state.into(),
         phase: phase(progress.phase).into(),
         target_state: target_state(progress.target_state).into(),
-        error: job.error.as_ref().map(|fault| error(fault, 0)),
+        error: job.error.as_ref().map(|fault| advice::for_job(fault, 0)),
         storage: cut(&job.storage, BRIEF_LINE),
         target: cut(&job.target, BRIEF_LINE),
         mode: mode.into(),
@@ -187,6 +190,7 @@ pub fn listed(job: &Job) -> pb::Job {
             unfinished_tables: seal.unfinished_tables,
         }),
         owner: job.owner.clone(),
+        already_existed: false,
         shares: Vec::new(),
         tables: Vec::new(),
         warnings: Vec::new(),
@@ -212,7 +216,7 @@ pub fn snapshot(job: &Job, rows: Rows) -> pb::Job {
         rows_written: share.rows_written,
     });
     pb::Job {
-        error: job.error.as_ref().map(|fault| error(fault, BRIEF_LIST)),
+        error: job.error.as_ref().map(|fault| advice::for_job(fault, BRIEF_LIST)),
         shares: shares.collect(),
         tables: tables.collect(),
         warnings: job.progress.warnings.iter().map(|warning| cut(warning, BRIEF_LINE)).collect(),
@@ -275,6 +279,7 @@ fn ddl(ddl: &DdlReport) -> pb::DdlReport {
         sql: ddl.sql.clone(),
         outcome: outcome.into(),
         rewrites: ddl.rewrites.clone(),
+        after_stop: ddl.is_after_stop,
     }
 }
 

@@ -1,11 +1,13 @@
 //! The API's messages, and their conversion to and from plain types. The command line uses the same conversions, so
 //! that a flag and its field cannot drift apart.
 
+mod advice;
 pub mod answers;
 pub mod inspection;
 pub mod relays;
 pub mod requests;
 pub mod status;
+pub mod targets;
 mod text;
 
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

@@ -2,8 +2,8 @@
 
 use jiff::Timestamp;
 
-use super::answers::{self, BRIEF_LINE, BRIEF_LIST, time};
-use super::{cut, pb};
+use super::answers::{BRIEF_LINE, BRIEF_LIST, time};
+use super::{advice, cut, pb};
 use crate::daemon::places::RELAY_PREFIX;
 use crate::daemon::relays::{Amendment, RelaySpec, Snapshot, Stage};
 use crate::error::{Error, Result};
@@ -79,16 +79,29 @@ fn gap(gap: &Gap) -> pb::RelayGap {
         sub_directory: gap.sub_directory.clone(),
         reason: cut(&gap.reason, BRIEF_LINE),
         missing_gtids: cut(&gap.missing.to_string(), 4 * BRIEF_LINE),
+        missing: cut(&gap.extent, 4 * BRIEF_LINE),
     }
 }
 
-pub fn relay(Snapshot { record, status, mut pinned_by }: Snapshot) -> pb::Relay {
+pub fn relay(Snapshot { record, status, mut pinned_by, unreadable }: Snapshot) -> pb::Relay {
     pinned_by.truncate(BRIEF_LIST);
     let uploads = status.archive.as_ref();
+    let error = record.error.as_ref().or(status.ending.as_ref());
+    let health = match record.wanted {
+        Stage::Paused | Stage::Stopped => pb::RelayHealth::Idle,
+        Stage::Running if status.connected && error.is_none() => pb::RelayHealth::Copying,
+        Stage::Running if error.is_some() || status.retry.is_some() => pb::RelayHealth::Failing,
+        Stage::Running => pb::RelayHealth::Connecting,
+    };
+    let obstacle =
+        status.obstacle.map(|found| format!("a statement in {} cannot be replayed: {}", found.file, found.reason));
     pb::Relay {
+        health: health.into(),
+        unreadable: unreadable.unwrap_or_default(),
+        obstacle: obstacle.unwrap_or_default(),
         stage: stage(record.stage()),
         wanted_stage: stage(record.wanted),
-        error: record.error.as_ref().map(|error| answers::error(error, 0)),
+        error: error.map(|error| advice::for_relay(error, &record.id)),
         source: cut(&record.source, BRIEF_LINE),
         dir: record.dir.display().to_string(),
         storage: format!("{RELAY_PREFIX}{}", record.id),
@@ -98,7 +111,7 @@ pub fn relay(Snapshot { record, status, mut pinned_by }: Snapshot) -> pb::Relay 
         create_time: Some(time(record.created_at)),
         declared: record.declared,
         connected: status.connected,
-        retry: status.retry.map(|retry| pb::RelayRetry {
+        retry: status.retry.filter(|_| error.is_none()).map(|retry| pb::RelayRetry {
             attempts: retry.attempts,
             reason: cut(&retry.reason, BRIEF_LINE),
             next_attempt_time: Some(time(retry.next_attempt)),

@@ -64,6 +64,8 @@ pub fn spec(request: pb::StartApplyRequest) -> Result<Spec> {
         memory_limit,
         tmp_dir,
         replicas,
+        time_zone,
+        validate_only: _,
     } = request;
     let options = Options {
         changefeed: given(changefeed),
@@ -82,6 +84,7 @@ pub fn spec(request: pb::StartApplyRequest) -> Result<Spec> {
         no_target_binlog,
         syncpoint,
         cluster_id: given(cluster_id),
+        time_zone: given(time_zone),
         max_rows_per_second: Some(max_rows_per_second).filter(|rows| *rows > 0),
         retry_deadline: self::retry_deadline(&retry_deadline)?,
         memory_limit: self::memory_limit(&memory_limit)?,
@@ -105,7 +108,8 @@ pub fn as_start(request: pb::ResumeRequest) -> pb::StartApplyRequest {
     #[rustfmt::skip]
     let pb::ResumeRequest {
         job_id, changefeed, until, before, filter, skip_gtids, skip_ddls, replace_ddls, overrides, no_ledger,
-        cluster_id, max_rows_per_second, retry_deadline, memory_limit, tmp_dir, replicas,
+        cluster_id, max_rows_per_second, retry_deadline, memory_limit, tmp_dir, replicas, from, from_backup,
+        from_record, time_zone, show_rows,
     } = request;
     pb::StartApplyRequest {
         job_id,
@@ -124,6 +128,11 @@ pub fn as_start(request: pb::ResumeRequest) -> pb::StartApplyRequest {
         memory_limit,
         tmp_dir,
         replicas,
+        from,
+        from_backup,
+        from_record,
+        time_zone,
+        show_rows,
         ..Default::default()
     }
 }
@@ -289,6 +298,15 @@ pub fn state(number: i32) -> Result<State> {
         Api::Interrupted => State::Interrupted,
         Api::NeedsInput => State::NeedsInput,
     })
+}
+
+pub fn kind(number: i32) -> Result<JobKind> {
+    match pb::JobMode::try_from(number).unwrap_or_default() {
+        pb::JobMode::Unspecified => Err(Error::invalid("modes", format_args!("{number} is not a job's mode"))),
+        pb::JobMode::Apply => Ok(JobKind::Apply),
+        pb::JobMode::DryRun => Ok(JobKind::DryRun),
+        pb::JobMode::Verify => Ok(JobKind::Verify),
+    }
 }
 
 pub fn page_size(wanted: u32, default: usize, most: usize) -> usize {

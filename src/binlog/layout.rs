@@ -208,11 +208,14 @@ impl Origin {
 }
 
 /// `redoubt.break`: no recovery may go from an earlier sub-directory into this one.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Break {
     pub reason: String,
     /// The transactions that were never fetched, if they are known.
     pub skipped: Option<GtidSet>,
+    /// For people: from the first that the source said was missing to the last. Empty if it did not say.
+    #[serde(default)]
+    pub extent: String,
 }
 
 impl Break {

@@ -112,10 +112,13 @@ impl From<Status> for Failure {
         let may_pass = matches!(code, Grpc::Unavailable | Grpc::ResourceExhausted | Grpc::Internal | Grpc::Cancelled);
         let shout = |c: char| if c.is_ascii_uppercase() { format!("_{c}") } else { c.to_ascii_uppercase().to_string() };
         let grpc_name = || format!("{code:?}").chars().map(shout).collect::<String>()[1..].to_owned();
+        // A call that is merely turned down has that reason, and its gRPC code says more.
+        let reason = status.get_details_error_info().map(|info| info.reason);
         let error = pb::Error {
-            code: status.get_details_error_info().map_or_else(grpc_name, |info| info.reason),
+            code: reason.filter(|reason| reason != "INVALID_ARGUMENT").unwrap_or_else(grpc_name),
             cause,
             next_step: next_step.to_owned(),
+            remedies: crate::api::status::remedies(&status),
             kind: if may_pass { pb::ErrorKind::Retryable } else { pb::ErrorKind::Refusal }.into(),
             ..Default::default()
         };
@@ -128,7 +131,7 @@ pub async fn run(command: Jobs, daemon: &Daemon, json: bool) -> Outcome {
     let (job, wait) = match command {
         Jobs::Start(flags) => (client.start_apply(start_request(&flags).await?).await?.into_inner(), flags.wait),
         Jobs::Resume { job_id, wait, resumable } => {
-            (client.resume(pb::ResumeRequest { job_id, ..resumable.request()? }).await?.into_inner(), wait)
+            (client.resume(pb::ResumeRequest { job_id, ..resumable.request().await? }).await?.into_inner(), wait)
         }
         Jobs::Cancel { job_id } => {
             describe(&client.cancel(pb::CancelRequest { job_id }).await?.into_inner(), json);
@@ -153,6 +156,13 @@ pub async fn run(command: Jobs, daemon: &Daemon, json: bool) -> Outcome {
         }
         Jobs::List { states, labels, limit } => return list(&mut client, &states, &labels, limit, json).await,
     };
+    if job.already_existed {
+        note(format_args!(
+            "The job {} exists already, so nothing new was started; it is {}",
+            job.job_id,
+            output::state(&job)
+        ));
+    }
     say_either(json, "Job", &job, &job.job_id);
     if wait { follow(&mut client, &job.job_id, true, json).await } else { Ok(()) }
 }

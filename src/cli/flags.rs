@@ -16,9 +16,6 @@ use crate::recover::read_backup;
 
 #[derive(Args)]
 pub struct JobFlags {
-    /// Binlogs: where the target stands, as a GTID set, FILE:POSITION, or the path or URI of the restored backup
-    #[arg(long, value_name = "POINT|BACKUP", value_parser = NonEmptyStringValueParser::new())]
-    from: Option<String>,
     /// Run every check and write nothing at all
     #[arg(long, conflicts_with = "verify_only")]
     dry_run: bool,
@@ -28,9 +25,6 @@ pub struct JobFlags {
     /// Only compare the target with the log, as `redoubt verify` does
     #[arg(long)]
     verify_only: bool,
-    /// Put the values of the first rows that differ, or that depend on a skipped transaction, into the report
-    #[arg(long)]
-    show_rows: bool,
     /// A changefeed's TOML file, of which the [filter] section is used
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -50,6 +44,9 @@ pub struct JobFlags {
 // The flags that `jobs resume` takes too.
 #[derive(Args)]
 pub struct ResumeFlags {
+    /// Binlogs: where the target stands, as a GTID set, FILE:POSITION, or the path or URI of the restored backup
+    #[arg(long, value_name = "POINT|BACKUP", value_parser = NonEmptyStringValueParser::new())]
+    from: Option<String>,
     /// NAME or KEYSPACE/NAME, when the storage holds several changefeeds
     #[arg(long, value_name = "NAME")]
     changefeed: Option<String>,
@@ -74,6 +71,12 @@ pub struct ResumeFlags {
     /// Run SQL in place of the DDL with this commit ts; may be repeated
     #[arg(long = "replace-ddl", value_name = "TS=SQL")]
     replace_ddls: Vec<String>,
+    /// Put the values of the first rows that differ, or that depend on a skipped transaction, into the report
+    #[arg(long)]
+    show_rows: bool,
+    /// As time-zone in the sink URI, and in its place
+    #[arg(long, value_name = "ZONE")]
+    time_zone: Option<String>,
     /// Keep nothing on the target, and so give up resuming and fencing
     #[arg(long)]
     no_ledger: bool,
@@ -162,23 +165,16 @@ impl JobFlags {
 
     /// Without the storage and the target.
     pub async fn request(&self) -> Result<pb::StartApplyRequest> {
-        #[rustfmt::skip]
-        let &Self {
-            ref from, ref config, ref resumable, dry_run, verify, verify_only, show_rows, syncpoint, no_target_binlog,
-            accounts,
-        } = self;
-        let resumable = requests::as_start(resumable.request()?);
+        let &Self { ref config, ref resumable, dry_run, verify, verify_only, syncpoint, no_target_binlog, accounts } =
+            self;
+        let resumable = requests::as_start(resumable.request().await?);
         let config = config.as_deref().map(|path| read("config", path)).transpose()?.unwrap_or_default();
-        let from = start(from.as_deref()).await?;
         Ok(pb::StartApplyRequest {
             dry_run,
             verify,
             verify_only,
-            show_rows,
             config,
             syncpoint,
-            from_record: from.as_ref().and_then(requests::backup::message),
-            from: from.map(answers::start),
             no_target_binlog,
             accounts,
             ..resumable
@@ -188,8 +184,14 @@ impl JobFlags {
 
 impl ResumeFlags {
     /// Without the job id.
-    pub fn request(&self) -> Result<pb::ResumeRequest> {
+    pub async fn request(&self) -> Result<pb::ResumeRequest> {
+        let from = start(self.from.as_deref()).await?;
         Ok(pb::ResumeRequest {
+            from_record: from.as_ref().and_then(requests::backup::message),
+            from: from.map(answers::start),
+            from_backup: String::new(),
+            time_zone: self.time_zone.clone().unwrap_or_default(),
+            show_rows: self.show_rows,
             job_id: String::new(),
             changefeed: self.changefeed.clone().unwrap_or_default(),
             until: self.until.as_ref().map(answers::named),

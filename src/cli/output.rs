@@ -132,7 +132,7 @@ impl Drop for Watcher {
 
 /// Changes are counted as done only once they are written. A job on binlogs reads again after it has written.
 fn counts_changes(job: &pb::Job) -> bool {
-    job.phase() >= pb::Phase::Writing || job.applied_rows > 0
+    job.mode() == pb::JobMode::Apply && job.phase() >= pb::Phase::Writing || job.applied_rows > 0
 }
 
 fn fraction(job: &pb::Job) -> f64 {
@@ -155,7 +155,7 @@ pub fn progress(job: &pb::Job) -> String {
             format!("{} of {}", format_size(job.bytes_read), format_size(job.bytes_total))
         }
         false if job.total_rows == 0 => format!("{} read", format_size(job.bytes_read)),
-        false => format!("0 of {} changes", HumanCount(job.total_rows)),
+        false => format!("{} changes", HumanCount(job.total_rows)),
     }];
     if job.total_ddls > 0 {
         parts.push(format!("{} of {} DDLs", job.applied_ddls, job.total_ddls));

@@ -123,6 +123,9 @@ pub enum Relays {
         /// Also drop it from the daemon's list
         #[arg(long)]
         forget: bool,
+        /// With --forget: an ended job that will not be resumed; may be repeated
+        #[arg(long = "abandon-job", value_name = "ID", requires = "forget")]
+        abandon_jobs: Vec<String>,
     },
 }
 
@@ -218,7 +221,9 @@ pub async fn run(command: Relays, daemon: &Daemon, json: bool) -> Outcome {
             }
             return purge(&mut client, request, json).await;
         }
-        Relays::Stop { relay_id, forget } => client.stop_relay(pb::StopRelayRequest { relay_id, forget }).await?,
+        Relays::Stop { relay_id, forget, abandon_jobs } => {
+            client.stop_relay(pb::StopRelayRequest { relay_id, forget, abandon_jobs }).await?
+        }
     };
     let relay = relay.into_inner();
     if json {
@@ -308,6 +313,7 @@ fn stage(relay: &pb::Relay) -> String {
     let stage = words(relay.stage().as_str_name(), "RELAY_STAGE_");
     match (relay.stage(), &relay.error) {
         (pb::RelayStage::Paused, Some(error)) => format!("{stage} ({})", error.code),
+        (pb::RelayStage::Running, _) if relay.health() == pb::RelayHealth::Failing => format!("{stage} (not copying)"),
         (pb::RelayStage::Running, _) if !relay.connected => format!("{stage} (connecting)"),
         _ => stage,
     }
@@ -327,8 +333,7 @@ fn lag(relay: &pb::Relay) -> String {
 }
 
 fn gap(gap: &pb::RelayGap) -> String {
-    let missing =
-        if gap.missing_gtids.is_empty() { String::new() } else { format!(" (missing {})", gap.missing_gtids) };
+    let missing = if gap.missing.is_empty() { String::new() } else { format!(" (missing {})", gap.missing) };
     format!("before {}: {}{missing}", gap.sub_directory, gap.reason)
 }
 
@@ -354,6 +359,8 @@ fn describe(relay: &pb::Relay) {
     if let (Some(from), Some(until)) = (relay.recoverable_from, relay.recoverable_until) {
         line("Recoverable", &format!("{from} to {until}, from the storage {}", relay.storage));
     }
+    line("Unreadable", &relay.unreadable);
+    line("Obstacle", &relay.obstacle);
     relay.gaps.iter().for_each(|found| line("Gap", &gap(found)));
     if let Some(archive) = &relay.archive {
         line("Archive", &format!("{}, lag {}", archive.storage, behind(archive.lag_bytes, archive.lag_seconds)));

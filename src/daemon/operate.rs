@@ -52,6 +52,16 @@ impl Daemon {
         Err(moving(id).into())
     }
 
+    /// Those of `jobs` that hold back the relay's files do so no longer.
+    async fn abandon(&self, id: &str, jobs: &[String]) -> Result<(), Rejection> {
+        for job in jobs {
+            check_job_id(job).map_err(|_| Error::invalid("abandon_jobs", "holds what is not a job's id"))?;
+        }
+        let Snapshot { pinned_by, .. } = self.relays.snapshot(&*self.relays.live(id)?);
+        self.jobs.abandon(jobs.iter().filter(|job| pinned_by.contains(job)).collect()).await?;
+        Ok(self.relays.read().await?)
+    }
+
     /// `None` if this daemon does not own the relay. Nothing has been done then.
     pub(super) async fn operate_here(&self, id: &str, operation: Operation) -> Result<Option<Done>, Rejection> {
         let (relays, live) = (&self.relays, self.relays.live(id).ok());
@@ -67,22 +77,23 @@ impl Daemon {
             Operation::Pause => Some(relays.pause(id).await?.into()),
             Operation::Resume => Some(relays.resume(id).await?.into()),
             Operation::Reload(amendment) => Some(relays.reload(id, amendment).await?.into()),
-            Operation::Stop { forget } => Some(relays.stop(id, forget).await?.into()),
+            Operation::Stop { forget, abandon_jobs } => {
+                if forget {
+                    self.abandon(id, &abandon_jobs).await?;
+                }
+                Some(relays.stop(id, forget).await?.into())
+            }
             Operation::Migrate(start) => {
                 let (relay, migrated) = relays.migrate(id, start).await?;
                 Some(Done { migrated, ..relay.into() })
             }
             Operation::Purge { what, abandon_jobs } => {
-                let Snapshot { record, pinned_by, .. } = relays.snapshot(&*relays.live(id)?);
-                for id in &abandon_jobs {
-                    check_job_id(id).map_err(|_| Error::invalid("abandon_jobs", "holds what is not a job's id"))?;
-                }
+                let record = relays.live(id)?.record();
                 // Abandoning cannot be undone, so it waits until the purge is known to make sense.
                 if !abandon_jobs.is_empty() {
                     relays.check_files(&record)?;
                     relay::check_purge(&record.dir, &what).await?;
-                    self.jobs.abandon(abandon_jobs.iter().filter(|id| pinned_by.contains(id)).collect()).await?;
-                    relays.read().await?;
+                    self.abandon(id, &abandon_jobs).await?;
                 }
                 let (relay, purged) = relays.purge(id, what).await?;
                 Some(Done { purged, ..relay.into() })

@@ -78,7 +78,7 @@ pub(super) fn fenced() -> Fault {
     Fault::Fatal(Error::new(
         Code::Fenced,
         "this job may no longer write: another took over its tables, or the target was sealed",
-        "`redoubt ledger show` names the job that holds them now.",
+        "The target's ledger names the job that holds them now.",
     ))
 }
 

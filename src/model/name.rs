@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::error::Remedy;
+
 /// A table or view. With an empty `table` it stands for the schema itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct TableName {
@@ -12,6 +14,11 @@ pub struct TableName {
 }
 
 impl TableName {
+    /// The remedy that recovers all but this table.
+    pub fn left_out(&self) -> Remedy {
+        Remedy::adding_rule(format!("To leave {self} out"), &format!("!{}", self.quoted()))
+    }
+
     pub fn to_lowercase(&self) -> Self {
         Self::new(self.schema.to_lowercase(), self.table.to_lowercase())
     }

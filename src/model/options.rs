@@ -78,6 +78,8 @@ pub struct Options {
     /// Finish by recording the point in `tidb_cdc.syncpoint_v1`, for `cluster_id` or else `default`.
     pub syncpoint: bool,
     pub cluster_id: Option<String>,
+    /// In place of the sink URI's.
+    pub time_zone: Option<String>,
     /// Zero sets no limit.
     pub max_rows_per_second: Option<u64>,
     pub retry_deadline: Option<Duration>,
@@ -109,7 +111,7 @@ impl Options {
         if let Some((ts, _)) = self.replace_ddls.iter().find(|(_, sql)| sql.trim().is_empty()) {
             return Err(Error::invalid(
                 "replace_ddls",
-                format_args!("the statement for {ts} is empty; use --skip-ddl"),
+                format_args!("the statement for {ts} is empty; skip the DDL instead"),
             ));
         }
         if self.until.is_some() && self.before.is_some() {
@@ -137,6 +139,11 @@ impl Options {
             self.filter = newer.filter;
         }
         self.no_ledger |= newer.no_ledger;
+        self.show_rows |= newer.show_rows;
+        self.time_zone = newer.time_zone.or(self.time_zone.take());
+        if newer.from.is_some() || newer.from_backup.is_some() {
+            (self.from, self.from_backup) = (newer.from, newer.from_backup);
+        }
         self.changefeed = newer.changefeed.or(self.changefeed.take());
         if newer.until.is_some() || newer.before.is_some() {
             (self.until, self.before) = (newer.until, newer.before);

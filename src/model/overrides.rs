@@ -31,6 +31,7 @@ pub enum Guard {
     Rebuilt,
     TargetGtids,
     ReusedGtids,
+    GoBack,
 }
 
 /// What may follow a guard's name after a colon.
@@ -45,7 +46,7 @@ pub enum Scope {
 
 impl Guard {
     /// Every guard with its name, its scope, and what using it means.
-    pub const ALL: [(Self, &'static str, Scope, &'static str); 21] = [
+    pub const ALL: [(Self, &'static str, Scope, &'static str); 22] = [
         (Self::ChainBreak, "chain-break", Scope::Table, "To apply each key's last image despite the gaps"),
         (Self::TargetRows, "target-rows", Scope::Table, "To write over rows that the log does not know"),
         (Self::SchemaDifference, "schema-difference", Scope::Table, "To write despite the difference"),
@@ -72,6 +73,7 @@ impl Guard {
         ),
         (Self::TargetGtids, "target-gtids", Scope::Nothing, "If the target's tables are at the start all the same"),
         (Self::ReusedGtids, "reused-gtids", Scope::Nothing, "If no replica of the source will ever connect to it"),
+        (Self::GoBack, "go-back", Scope::Nothing, "To take the target back to this job's stop point"),
     ];
 
     fn entry(self) -> (Self, &'static str, Scope, &'static str) {
@@ -103,7 +105,7 @@ impl Override {
 
     /// It states how the target was at one moment, which an interrupted run or a promotion can make untrue.
     pub fn can_go_stale(&self) -> bool {
-        matches!(self.guard, Guard::DdlPending | Guard::StaleLedger | Guard::Sealed | Guard::Rebuilt)
+        matches!(self.guard, Guard::DdlPending | Guard::StaleLedger | Guard::Sealed | Guard::Rebuilt | Guard::GoBack)
     }
 
     /// The other answer to the same question.

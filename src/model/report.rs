@@ -78,6 +78,7 @@ pub struct DdlReport {
     pub outcome: DdlOutcome,
     /// Each change made to the text before it ran.
     pub rewrites: Vec<String>,
+    pub is_after_stop: bool,
     /// For binlogs, where `commit_ts` is only a number to call it by: its own GTID, its first byte and its time.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub binlog: Option<Point>,

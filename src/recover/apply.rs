@@ -45,7 +45,7 @@ pub async fn apply(request: &JobRequest, context: &Context, replicas: Option<&dy
             Ok(Ending::Finished) => break Ok(()),
             Ok(Ending::Overtaken) => {
                 let cause = "the ledger changed while this job was checking the target";
-                Error::new(Code::TargetBusy, cause, "See `redoubt ledger show`, then run this job again.")
+                Error::new(Code::TargetBusy, cause, "Find out who else writes it, then run this job again.")
             }
             Err(error) if error.code == Code::LogChanged && (!request.options.no_ledger || is_untouched()) => error,
             Err(error) if error.code == Code::TargetRestarted && request.options.no_ledger && !is_untouched() => {
@@ -185,6 +185,7 @@ impl Attempt<'_> {
     pub async fn connect(&self) -> Result<Session> {
         let Self { request, context, resources, .. } = self;
         let uri = SinkUri { skips_binlog: request.options.no_target_binlog, ..SinkUri::parse(&request.sink_uri)? };
+        let uri = uri.in_zone(request.options.time_zone.as_deref())?;
         let deadline = request.log.retry_deadline;
         let has_answered = context.progress.snapshot().target_state != TargetState::NotLookedAt;
         let patience = if deadline == DEFAULT_RETRY_DEADLINE && !has_answered { FIRST_CONTACT } else { deadline };
@@ -201,6 +202,7 @@ impl Attempt<'_> {
             log,
             disregard_ledger: self.disregard_ledger,
             has_inherited_ledger: false,
+            is_resumed: self.request.is_resumed,
             filter: Arc::new(Filter::new(&options.filter, options.config.as_deref())?),
             resources: (*resources).clone(),
             store: Store::new(resources, context.scratch_dir.clone()),

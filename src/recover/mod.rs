@@ -23,8 +23,9 @@ use tokio_util::sync::CancellationToken;
 
 use crate::binlog::{self, Remark};
 use crate::distributed::channel::Replicas;
-use crate::error::{Error, Result};
+use crate::error::{Details, Error, Result};
 use crate::ledger::admin;
+pub use crate::ledger::state::{LedgerState, Reached, TargetView, Writer};
 pub use crate::ledger::{LedgerTable, LedgerView, Seal};
 use crate::model::Range;
 use crate::model::binlog::Point;
@@ -41,6 +42,7 @@ use crate::target::{Session, Target};
 
 /// How long a target that has never answered is tried. A mistyped address should not take ten minutes to show.
 const FIRST_CONTACT: Duration = Duration::from_secs(20);
+const GLANCE: Duration = Duration::from_secs(1);
 /// For finding the ends of a binlog, which takes reading its last file.
 const LOOKUP_QUOTA: u64 = 32 * MIB;
 
@@ -134,9 +136,15 @@ async fn conclude<T>(context: &Context, resources: &Resources, outcome: Result<T
 
 /// Runs a job of any kind. The report is `context.progress.report()`, whatever the outcome.
 pub async fn run(request: &JobRequest, context: &Context, replicas: Option<&dyn Replicas>) -> Result<()> {
-    match request.kind {
+    let outcome = match request.kind {
         JobKind::Apply | JobKind::DryRun | JobKind::Verify => apply::apply(request, context, replicas).await,
-    }
+    };
+    let with_own_rules = |mut details: Details| {
+        details.remedies =
+            details.remedies.into_iter().map(|remedy| remedy.after_rules(&request.options.filter)).collect();
+        details
+    };
+    outcome.map_err(|error| error.map_each(&with_own_rules))
 }
 
 pub async fn read_meta(request: &LogRequest) -> Result<Extent> {
@@ -159,6 +167,14 @@ async fn connect(sink_uri: &SecretString) -> Result<Session> {
 
 pub async fn show_ledger(sink_uri: &SecretString) -> Result<LedgerView> {
     admin::show(&mut connect(sink_uri).await?).await
+}
+
+/// Someone is looking at a page, so a target that does not answer is given up at once.
+pub async fn view_target(sink_uri: &SecretString) -> Result<TargetView> {
+    let (_, mut session) = Target::open(SinkUri::parse(sink_uri)?, Retry::within(GLANCE), GLANCE).await?;
+    let view = TargetView::read(&mut session).await;
+    session.close().await;
+    view
 }
 
 /// Forgets all progress and lifts the seal. Refused while a job is writing.

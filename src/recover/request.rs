@@ -34,18 +34,20 @@ pub struct JobRequest {
     pub log: LogRequest,
     pub sink_uri: SecretString,
     pub options: Options,
+    /// It was asked for at an earlier time, when the target may have been otherwise.
+    pub is_resumed: bool,
 }
 
 impl JobRequest {
     /// Checks all that needs no I/O. Errors name the field.
     pub fn new(kind: JobKind, storage: SecretString, sink_uri: SecretString, options: Options) -> Result<Self> {
         Location::parse(&storage)?;
-        let is_dry = SinkUri::parse(&sink_uri)?.dry_run && kind.writes();
+        let is_dry = SinkUri::parse(&sink_uri)?.in_zone(options.time_zone.as_deref())?.dry_run && kind.writes();
         Filter::new(&options.filter, options.config.as_deref())?;
         options.check()?;
         let retry_deadline = options.retry_deadline.unwrap_or(DEFAULT_RETRY_DEADLINE);
         let log = LogRequest { storage, changefeed: options.changefeed.clone(), retry_deadline };
-        Ok(Self { kind: if is_dry { JobKind::DryRun } else { kind }, log, sink_uri, options })
+        Ok(Self { kind: if is_dry { JobKind::DryRun } else { kind }, log, sink_uri, options, is_resumed: false })
     }
 }
 

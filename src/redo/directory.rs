@@ -147,7 +147,7 @@ impl Listing {
 
 fn choose(code: Code, cause: String, changefeeds: &BTreeSet<String>) -> Error {
     let list = changefeeds.iter().map(String::as_str).collect::<Vec<_>>().join(", ");
-    let error = Error::new(code, format!("{cause} {list}"), "Choose one with --changefeed.");
+    let error = Error::new(code, format!("{cause} {list}"), "Choose one.");
     changefeeds.iter().take(20).fold(error, |error, name| {
         let json = serde_json::json!({ "changefeed": name });
         error.with_remedy(Remedy::new(format!("To use {name}"), "changefeed", Some(name), json))
@@ -223,7 +223,7 @@ impl Meta {
 }
 
 fn changed(cause: &str) -> Error {
-    let next = "Pause the changefeed, or copy its log with `redoubt freeze`, and try again.";
+    let next = "Pause the changefeed, or freeze a copy of its log, and try again.";
     Error::new(Code::LogChanged, format!("the changefeed is still running: {cause}"), next)
 }
 

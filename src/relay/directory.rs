@@ -325,8 +325,10 @@ impl Directory {
 
     pub fn gap(&self, sub: &SubDirectory) -> Result<Option<Gap>> {
         let Some(bytes) = self.read(format_args!("{sub}/{BREAK}"))? else { return Ok(None) };
-        let Break { reason, skipped } = Break::parse(&bytes)?;
-        Ok(Some(Gap { sub_directory: sub.to_string(), reason, missing: skipped.unwrap_or_default() }))
+        let Break { reason, skipped, extent } = Break::parse(&bytes)?;
+        let missing = skipped.unwrap_or_default();
+        let extent = if extent.is_empty() { missing.to_string() } else { extent };
+        Ok(Some(Gap { sub_directory: sub.to_string(), reason, missing, extent }))
     }
 
     /// When the source began the file.

@@ -171,7 +171,7 @@ pub async fn run(settings: &Settings, handle: &Handle) -> Result<()> {
     let outcome = run::run(settings, handle).await;
     let outcome = outcome.or_else(|error| if error.code == Code::Cancelled { Ok(()) } else { Err(error) });
     handle.status.send_modify(|status| {
-        status.retry = None;
+        (status.retry, status.ending) = (None, None);
         let (counters, code) = (&mut status.counters, outcome.as_ref().err().map(|error| error.code));
         counters.exits_with_error += u64::from(code.is_some());
         counters.corruptions += u64::from(code == Some(Code::LogDamaged));

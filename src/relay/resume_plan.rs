@@ -61,14 +61,15 @@ impl<'a> SourceScan<'a> {
         let mut before = self.source.before(file)?;
         before.add_all(&self.purged()?);
         // A server that was reset or restored gives out its old GTIDs again, so its own prove nothing.
-        let is_comparable = held.sub.identity != self.source.identity
-            && self.can_use_gtids(held)
-            && self.source.lacks(&ours)?.is_empty();
+        let has_ours = self.can_use_gtids(held) && self.source.lacks(&ours)?.is_empty();
+        let is_comparable = has_ours && held.sub.identity != self.source.identity;
         if is_comparable && ours.includes(&before) {
             return Ok(Opening { origin: Origin { gtids: ours, checked: true, ..opening.origin }, gap: None });
         }
         let reason = format!("the relay was migrated from {} of {} to {file}", held.position(), held.sub);
-        opening.gap = Some(Break { reason, skipped: is_comparable.then(|| before.without(&ours)) });
+        let missing = before.without(&ours);
+        let extent = if has_ours { extent(&missing, &ours) } else { String::new() };
+        opening.gap = Some(Break { reason, skipped: is_comparable.then_some(missing), extent });
         Ok(opening)
     }
 
@@ -155,8 +156,8 @@ impl<'a> SourceScan<'a> {
                 "Point the relay at the old server, or migrate it to a file of the new one.",
             ));
         }
-        let gap =
-            skip(format!("the source {address} has purged what lay between {position} and {oldest}"), None, fill_gaps)?;
+        let reason = format!("the source {address} has purged what lay between {position} and {oldest}");
+        let gap = skip(Break { reason, ..Break::default() }, fill_gaps)?;
         Ok(Opening { origin: Origin::new(oldest, self.purged()?), gap: Some(gap) })
     }
 
@@ -210,6 +211,13 @@ pub fn fork(address: &str, how: impl std::fmt::Display) -> Error {
 
 /// The gap to record for transactions that the source cannot give, or the refusal to leave one.
 pub fn purged(address: &str, missing: &GtidSet, ours: &GtidSet, fill_gaps: bool) -> Result<Break> {
+    let extent = extent(missing, ours);
+    let reason = format!("the source {address} has purged the transactions {extent}");
+    skip(Break { reason, skipped: Some(missing.clone()), extent }, fill_gaps)
+}
+
+/// A MariaDB set names only the last of each domain, so the start comes from what is held.
+fn extent(missing: &GtidSet, ours: &GtidSet) -> String {
     let in_domain = |last: Gtid| {
         let Gtid::MariaDb { domain, .. } = last else { return last.to_string() };
         match ours.domains().find(|held| matches!(held, Gtid::MariaDb { domain: own, .. } if *own == domain)) {
@@ -218,16 +226,15 @@ pub fn purged(address: &str, missing: &GtidSet, ours: &GtidSet, fill_gaps: bool)
         }
     };
     let domains: Vec<String> = missing.domains().map(in_domain).collect();
-    let range = if domains.is_empty() { missing.to_string() } else { domains.join(" and ") };
-    skip(format!("the source {address} has purged the transactions {range}"), Some(missing.clone()), fill_gaps)
+    if domains.is_empty() { missing.to_string() } else { domains.join(" and ") }
 }
 
-fn skip(reason: String, skipped: Option<GtidSet>, fill_gaps: bool) -> Result<Break> {
+fn skip(gap: Break, fill_gaps: bool) -> Result<Break> {
     if fill_gaps {
-        return Ok(Break { reason, skipped });
+        return Ok(gap);
     }
-    let next = "The relay's copy is kept. Point the relay at a server that still has them, or take a new backup.";
+    let next = "The relay's copy is kept. Point the relay at a server that still has them. If none does, go on without them, and then take a new backup.";
     let meaning = "To go on without them, and record a gap that no recovery crosses";
     let remedy = Remedy::new(meaning, "fill-gaps", None, serde_json::json!({ "fill_gaps": true }));
-    Err(Error::new(Code::SourcePurged, reason, next).with_remedy(remedy))
+    Err(Error::new(Code::SourcePurged, gap.reason, next).with_remedy(remedy))
 }

@@ -69,8 +69,8 @@ pub async fn run(settings: &Settings, handle: &Handle) -> Result<()> {
             // The error itself is returned only after that, which an outage of the store can put off for long.
             let reason = format!("the relay ends once its archive is complete: {}", error.cause);
             tracing::warn!("{reason}");
-            relay
-                .change(|status| status.retry = Some(Retrying { attempts: 0, reason, next_attempt: Timestamp::now() }));
+            let retry = Retrying { attempts: 0, reason, next_attempt: Timestamp::now() };
+            relay.change(|status| (status.retry, status.ending) = (Some(retry), Some(error.clone())));
         }
         over.cancel();
         outcome
@@ -86,7 +86,9 @@ pub async fn run(settings: &Settings, handle: &Handle) -> Result<()> {
     let uploaded = CancellationToken::new();
     let upload = async {
         match &archive {
-            Some(archive) => tokio::join!(archive.keep(&over), archive.answer_purges(&over)).0,
+            Some(archive) => {
+                tokio::join!(archive.keep(&over), archive.answer_purges(&over), archive.watch_start(&over)).0
+            }
             None => over.cancelled().await,
         }
         uploaded.cancel();
@@ -166,8 +168,9 @@ async fn keep_house(relay: &Arc<Relay>, archive: Option<&Archive>, over: &Cancel
 }
 
 async fn take_stock(relay: &Arc<Relay>, archive: Option<&Archive>) -> Result<()> {
+    let newest = relay.handle.status.borrow().recoverable_until;
     let (listing, stock) = relay.blocking(|relay| stock(&relay.directory)).await?;
-    let archive = archive.map(|archive| archive.status(&listing));
+    let archive = archive.map(|archive| archive.status(&listing, newest));
     relay.change(|status| {
         (status.gaps, status.disk, status.archive) = (stock.gaps, stock.disk, archive);
         (status.recoverable_from, status.obstacle) = (stock.recoverable_from, stock.obstacle);
@@ -323,7 +326,7 @@ impl Relay {
         }
         if !source.logs_rows {
             tracing::warn!(
-                "the source's binlog_format is not ROW; a recovery stops at rows that are logged as statements"
+                "the source's binlog_format is not ROW; a recovery stops at a statement that is unsafe to replay"
             );
         }
         self.change(|status| status.source_version.clone_from(&source.version));

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::obstacle::Obstacle;
+use crate::error::Error;
 use crate::model::GtidSet;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -37,6 +38,8 @@ pub struct Status {
     pub archive: Option<ArchiveStatus>,
     /// Present from a transient error until the stream is back, and from a lasting one until the archive is complete.
     pub retry: Option<Retrying>,
+    /// The lasting error that the run will end with, while it waits for its archive to be complete.
+    pub ending: Option<Error>,
     pub disk: Disk,
     pub counters: Counters,
 }
@@ -65,8 +68,8 @@ impl fmt::Display for Position {
 impl Status {
     /// What is still true once the run has ended.
     pub fn at_rest(self) -> Self {
-        let (source, caught_up, lag_bytes, lag_seconds, retry) = Default::default();
-        Self { connected: false, source, caught_up, lag_bytes, lag_seconds, retry, ..self }
+        let (source, caught_up, lag_bytes, lag_seconds, retry, ending) = Default::default();
+        Self { connected: false, source, caught_up, lag_bytes, lag_seconds, retry, ending, ..self }
     }
 
     /// The end of its log, in a form that is ordered as the log is.
@@ -92,6 +95,8 @@ pub struct Gap {
     pub reason: String,
     /// Empty if GTIDs cannot tell.
     pub missing: GtidSet,
+    /// The same for people.
+    pub extent: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -105,6 +110,9 @@ pub struct ArchiveStatus {
     pub lag_seconds: f64,
     /// Why uploads are failing, while they are.
     pub fault: Option<String>,
+    /// As the relay's own, for a recovery from the archive alone.
+    pub recoverable_from: Option<Timestamp>,
+    pub recoverable_until: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -113,12 +113,11 @@ pub async fn resolve(step: &impl DdlStep, mark: Option<Mark>, session: &mut Sess
 pub fn with_ddl_remedies(error: Error, commit: Tso) -> Error {
     let ts = commit.to_string();
     let replace = serde_json::json!({ "replace_ddls": { &ts: "SQL" } });
-    error
-        .with_remedy(Remedy::new(
-            "To run your own statement in its place",
-            "replace-ddl",
-            Some(&format!("{ts}=SQL")),
-            replace,
-        ))
-        .with_remedy(Remedy::new("To leave it out", "skip-ddl", Some(&ts), serde_json::json!({ "skip_ddls": [ts] })))
+    let own = Remedy::new("To run your own statement in its place", "replace-ddl", Some(&format!("{ts}=SQL")), replace);
+    error.with_remedy(Remedy { input: "replace_ddls".to_owned(), ..own }).with_remedy(Remedy::new(
+        "To leave it out",
+        "skip-ddl",
+        Some(&ts),
+        serde_json::json!({ "skip_ddls": [ts] }),
+    ))
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::progress::Progress;
 use super::rows::store::Store;
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Remedy, Result};
 use crate::filter::Filter;
 use crate::model::options::{JobKind, Options};
 use crate::model::overrides::{Guard, Override};
@@ -23,6 +23,8 @@ pub struct Job {
     pub disregard_ledger: bool,
     /// The ledger came along in the backup. It is disregarded too, and its seal does not count.
     pub has_inherited_ledger: bool,
+    /// It was asked for at an earlier time, when the target may have been otherwise.
+    pub is_resumed: bool,
     pub filter: Arc<Filter>,
     pub resources: Resources,
     pub store: Store,
@@ -82,6 +84,11 @@ impl Findings<'_> {
     }
 }
 
+/// For an error whose next step is to restore the backup again.
+pub fn after_restore() -> Remedy {
+    Remedy { meaning: "Once it has been restored".to_owned(), ..Guard::StaleLedger.everywhere().remedy() }
+}
+
 /// The refusal for a target that is not as its ledger says.
 pub fn stale(cause: String) -> Error {
     let next = "If the target was restored from a backup, disregard the ledger. If it was promoted and has taken writes, \
@@ -103,6 +110,7 @@ impl Job {
             log: String::new(),
             disregard_ledger: false,
             has_inherited_ledger: false,
+            is_resumed: false,
             store: Store::new(&resources, std::env::temp_dir()),
             resources,
             progress: Progress::new(quota),

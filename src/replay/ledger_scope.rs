@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::job::{Findings, Job};
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Remedy, Result};
 use crate::ledger::{self, Entry, Stored, admin, bookmark, fence};
 use crate::model::TableName;
 use crate::model::options::JobKind;
@@ -58,8 +58,8 @@ impl LedgerScope<'_> {
         }
         if job.options.no_ledger && stored.entries.values().any(|entry| entry.log == job.log) {
             let cause = "the target has a ledger for this log, which a run without it would make untrue";
-            let next = "Run without --no-ledger, or first run `redoubt ledger clear`.";
-            return Err(Error::new(Code::TargetMismatch, cause, next));
+            let error = Error::new(Code::TargetMismatch, cause, "Start a job that keeps the ledger.");
+            return Err(error.with_remedy(Remedy::clear_ledger("To do without it, and its seal")));
         }
         if holders.is_empty() || job.kind != JobKind::Apply || job.options.no_ledger {
             return Ok(stored);
@@ -91,6 +91,16 @@ fn note_untouched(job: &Job) {
             report.target_state = TargetState::Untouched;
         }
     });
+}
+
+/// For a job that finds nothing to write, and so is not refused.
+pub fn note_seal(job: &Job, stored: &Stored) {
+    if let Some(seal) = stored.seal.as_ref().filter(|_| !job.has_inherited_ledger) {
+        job.progress.warn(format!(
+            "the target was sealed by {} at {}; it was at the stop point already, so this job writes nothing",
+            seal.by, seal.at
+        ));
+    }
 }
 
 pub async fn check_ledger(stored: &Stored, session: &mut Session, findings: &mut Findings<'_>) -> Result<()> {

@@ -15,5 +15,6 @@ pub mod progress;
 pub mod redo;
 pub mod rows;
 pub mod run;
+mod time_left;
 pub mod verify;
 pub mod write;

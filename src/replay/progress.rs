@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use super::time_left::TimeLeft;
 use crate::model::report::{DdlOutcome, DdlReport, PhaseTime, Report, TableReport};
 use crate::model::snapshot::{Phase, RunningDdl, Share, Snapshot, Stretch, TableProgress};
 use crate::model::{Range, TableName, Tso};
@@ -41,6 +42,7 @@ struct ProgressState {
     phase: Phase,
     phase_began: Instant,
     phase_work: u64,
+    time_left: TimeLeft,
     bytes_total: u64,
     stop: Option<Tso>,
     tables: Vec<TableState>,
@@ -101,6 +103,7 @@ impl Progress {
             phase: Phase::Waiting,
             phase_began: Instant::now(),
             phase_work: 0,
+            time_left: TimeLeft::default(),
             bytes_total: 0,
             stop: None,
             tables: Vec::new(),
@@ -126,7 +129,10 @@ impl Progress {
 
     pub fn snapshot(&self) -> Snapshot {
         let Counters { quota, faults, bytes_read, changes, work, state } = &*self.0;
-        let state = lock(state);
+        let mut state = lock(state);
+        let (seconds, work, all) =
+            (state.phase_began.elapsed().as_secs_f64().max(0.001), work.load(Relaxed), state.phase_work);
+        let eta_seconds = state.time_left.estimate(seconds, work, all);
         let (report, stop) = (&state.report, state.stop.unwrap_or_default());
         let checkpoint = |table: &TableState| table.outstanding.iter().copied().min().unwrap_or(stop);
         let sum = |of: fn(&TableState) -> u64| state.tables.iter().map(of).sum::<u64>();
@@ -144,7 +150,6 @@ impl Progress {
             let idle = table.last_progress.map(|at| at.elapsed()).filter(|idle| *idle > STALLED_AFTER)?;
             Some(format!("{} has made no progress for {} minutes", table.report.name, idle.as_secs() / 60))
         });
-        let (seconds, work) = (state.phase_began.elapsed().as_secs_f64().max(0.001), work.load(Relaxed));
         let finished = |ddl: &&DdlReport| ddl.outcome != DdlOutcome::Pending;
         let claimed = matches!(state.phase, Phase::Writing | Phase::Verifying) || report.target_state.is_written();
         Snapshot {
@@ -189,8 +194,7 @@ impl Progress {
             tables_done: tables_done as u64,
             tables_total: tables_total as u64,
             rows_per_second: changes.load(Relaxed) as f64 / seconds,
-            eta_seconds: (work > 0 && state.phase_work > 0)
-                .then(|| seconds * state.phase_work.saturating_sub(work) as f64 / work as f64),
+            eta_seconds,
             quota_limit: quota.limit(),
             quota_used: quota.used(),
             quota_peak: quota.peak(),
@@ -226,7 +230,7 @@ impl Progress {
             None if matches!(phase, Phase::Waiting | Phase::Done) => {}
             None => state.report.phases.push(PhaseTime { phase, seconds }),
         }
-        (state.phase_began, state.running_ddl) = (Instant::now(), None);
+        (state.phase_began, state.running_ddl, state.time_left) = (Instant::now(), None, TimeLeft::default());
         state.tables.iter_mut().for_each(|table| table.last_progress = None);
         self.0.changes.store(0, Relaxed);
         self.0.work.store(0, Relaxed);
@@ -271,7 +275,8 @@ impl Progress {
     }
 
     /// `tables` are in the order of their names.
-    pub fn begin_work(&self, tables: Vec<TableState>, ddls: Vec<DdlReport>, due_ddls: usize) {
+    pub fn begin_work(&self, tables: Vec<TableState>, mut ddls: Vec<DdlReport>, due_ddls: usize) {
+        ddls.iter_mut().skip(due_ddls).for_each(|ddl| ddl.is_after_stop = true);
         let mut state = lock(&self.0.state);
         (state.tables, state.report.ddls, state.due_ddls) = (tables, ddls, due_ddls);
     }

@@ -13,7 +13,7 @@ use futures_util::future::BoxFuture;
 use super::job::{Findings, Job, stale};
 use super::rows::outcome::{Outcome, Outcomes};
 use super::rows::unit::{Ready, Unit};
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Remedy, Result};
 use crate::model::TableName;
 use crate::model::options::JobKind;
 use crate::model::report::{DdlOutcome, DdlReport, Report, Verification};
@@ -221,8 +221,13 @@ pub fn check_differences(job: &Job) -> Result<()> {
     if causes.is_empty() {
         return Ok(());
     }
-    let next = "Add --show-rows to see the first of them. Check that the recovery has finished and that nothing else writes there.";
-    Err(Error::new(Code::VerificationFailed, causes.join("; "), next))
+    let next = "Check that the recovery has finished and that nothing else writes there.";
+    Err(Error::new(Code::VerificationFailed, causes.join("; "), next).with_remedy(Remedy::new(
+        "To see the first of those rows",
+        "show-rows",
+        None,
+        serde_json::json!({ "show_rows": true }),
+    )))
 }
 
 /// Ends a verification: says what was not compared, and fails on a difference. A job that only verifies also fails if it
@@ -253,9 +258,12 @@ pub fn conclude(job: &Job) -> Result<()> {
     if job.kind != JobKind::Verify {
         return Ok(());
     }
-    let next = "The log cannot show whether they are right. Compare them with another copy of the data, and leave them \
-                out with --filter to verify the rest.";
-    Err(Error::new(Code::VerificationFailed, cause, next))
+    let next = "The log cannot show whether they are right. Compare them with another copy of the data.";
+    Err(Error::new(Code::VerificationFailed, cause, next).with_remedy(Remedy::asking(
+        "To verify only other tables",
+        "filter",
+        "RULE",
+    )))
 }
 
 /// A range of nothing but DDLs that leave no trace proves nothing about the target.

@@ -29,7 +29,8 @@ const FILES: [&[File]; 5] = [
     files!("text/javascript; charset=utf-8":
         "api.js" "binlog.js" "chart.js" "details.js" "dom.js" "format.js" "job.js" "jobs.js" "main.js" "pager.js" "places.js"
         "problem.js" "progress.js" "protobuf.js" "start.js" "stop.js" "timeline.js" "widgets.js"
-        "relay.js" "relay-actions.js" "relays.js" "replicas.js" "shares.js"
+        "relay.js" "relay-actions.js" "relays.js" "replicas.js" "shares.js" "draft.js" "forms.js" "positions.js"
+        "summary.js" "target.js"
     ),
 ];
 

@@ -104,8 +104,18 @@ impl RelayService for Service {
     async fn stop_relay(&self, request: Request<pb::StopRelayRequest>) -> Answer<pb::Relay> {
         let (call, request) = self.begin_relay("StopRelay", request)?;
         let daemon = self.daemon.clone();
-        let subject = Subject::relay(&request.relay_id, "", "").with_options(&[("forget", request.forget)]);
-        call.audit(subject, operate(daemon, request.relay_id, Operation::Stop { forget: request.forget })).await
+        let subject = Subject::relay(&request.relay_id, "", "")
+            .abandoning(&request.abandon_jobs)
+            .with_options(&[("forget", request.forget)]);
+        call.audit(
+            subject,
+            operate(
+                daemon,
+                request.relay_id,
+                Operation::Stop { forget: request.forget, abandon_jobs: request.abandon_jobs },
+            ),
+        )
+        .await
     }
 
     async fn get_relay(&self, request: Request<pb::GetRelayRequest>) -> Answer<pb::Relay> {

@@ -7,7 +7,7 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use futures_util::{StreamExt, stream};
 use prost::Message;
-use secrecy::ExposeSecret;
+use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::timeout;
 use tonic::{Request, Status};
@@ -16,9 +16,9 @@ use super::call::{Answer, Answers, Call, Subject};
 use super::intake::PerRole;
 use super::{follow, lookups};
 use crate::api::answers::{self, Rows};
-use crate::api::{inspection, pb, requests};
+use crate::api::{inspection, pb, requests, targets};
 use crate::daemon::metrics::Metrics;
-use crate::daemon::{self, Daemon, Selection, places};
+use crate::daemon::{self, Daemon, Job, Selection, places};
 use crate::distributed::channel::{Moved, Reassignment};
 use crate::error::{Error, Result};
 use crate::model::TableName;
@@ -59,6 +59,23 @@ impl Service {
         let full =
             |_| Status::resource_exhausted(format!("max_streams: {} streams are open", self.settings.max_streams));
         self.streams.clone().try_acquire_owned().map_err(full)
+    }
+
+    /// The target that one of the three names, and the job if that is what names it.
+    async fn target(
+        &self,
+        sink_uri: &str,
+        name: &str,
+        job_id: &str,
+    ) -> Result<(SecretString, Option<Arc<Job>>), Status> {
+        if job_id.is_empty() {
+            return Ok((places::target(&self.settings, sink_uri, name)?, None));
+        }
+        if !sink_uri.is_empty() || !name.is_empty() {
+            return Err(Error::invalid("job_id", "give a job or a target, not both").into());
+        }
+        let (sink_uri, job) = self.daemon.jobs.target_of(job_id).await?;
+        Ok((sink_uri, Some(job)))
     }
 
     fn lookup_permit(&self, call: &Call) -> Result<OwnedSemaphorePermit, Status> {
@@ -113,6 +130,14 @@ impl pb::recovery_service_server::RecoveryService for Service {
 
     async fn start_apply(&self, request: Request<pb::StartApplyRequest>) -> Answer<pb::Job> {
         let (call, mut request) = self.begin("StartApply", request)?;
+        if request.validate_only {
+            let validating = async {
+                call.require_operator("StartApply")?;
+                self.daemon.jobs.validate(&requests::spec(request)?).await?;
+                Ok(pb::Job::default())
+            };
+            return call.answer(validating).await;
+        }
         if request.job_id.is_empty() {
             request.job_id = uuid::Uuid::new_v4().to_string();
         }
@@ -128,8 +153,8 @@ impl pb::recovery_service_server::RecoveryService for Service {
             ("no_target_binlog", request.no_target_binlog),
         ]);
         call.audit_job(subject, async move {
-            let job = jobs.start(&id, &requests::spec(request)?, &caller).await?;
-            Ok(answers::snapshot(&job, Rows::Shown))
+            let (job, is_new) = jobs.start(&id, &requests::spec(request)?, &caller).await?;
+            Ok(pb::Job { already_existed: !is_new, ..answers::snapshot(&job, Rows::Shown) })
         })
         .await
     }
@@ -164,6 +189,7 @@ impl pb::recovery_service_server::RecoveryService for Service {
             ("skip_ddls", !request.skip_ddls.is_empty()),
             ("replace_ddls", !request.replace_ddls.is_empty()),
             ("skip_gtids", !request.skip_gtids.is_empty()),
+            ("show_rows", request.show_rows),
         ]);
         call.audit_job(subject, async move {
             Ok(answers::snapshot(&*jobs.resume(&id, requests::amendment(request)?).await?, Rows::Shown))
@@ -184,7 +210,8 @@ impl pb::recovery_service_server::RecoveryService for Service {
                 before: before.transpose().map_err(|_| requests::bad_page_token())?,
                 limit: size + 1,
             };
-            let found = self.daemon.jobs.list(&selection, answers::listed).await?;
+            let kinds: Vec<_> = request.modes.into_iter().map(requests::kind).collect::<Result<_>>()?;
+            let found = self.daemon.jobs.list(selection, &kinds, answers::listed).await?;
             let size = size.min(fitting(found.iter().map(|(_, job)| job)));
             let next_page_token = if found.len() > size { found[size - 1].0.to_string() } else { String::new() };
             let jobs = found.into_iter().take(size).map(|(_, job)| job).collect();
@@ -260,14 +287,8 @@ impl pb::recovery_service_server::RecoveryService for Service {
             if request.reason.len() > MAX_REASON_BYTES {
                 return Err(Error::invalid("reason", format_args!("is longer than {MAX_REASON_BYTES} bytes")).into());
             }
-            let (sink_uri, warning) = match (request.job_id.is_empty(), target.is_empty()) {
-                (true, _) => (places::target(&service.settings, &request.sink_uri, &request.target)?, None),
-                (false, true) => {
-                    let (sink_uri, job) = service.daemon.jobs.target_of(&request.job_id).await?;
-                    (sink_uri, job.warning_against_promotion())
-                }
-                (false, false) => return Err(Error::invalid("job_id", "give a job or a target, not both").into()),
-            };
+            let (sink_uri, job) = service.target(&request.sink_uri, &request.target, &request.job_id).await?;
+            let warning = job.and_then(|job| job.warning_against_promotion());
             let _permit = service.seals.try_acquire().map_err(|_| too_many_lookups())?;
             let seal = recover::seal(&sink_uri, &caller, &redact::message(&request.reason)).await?;
             if !request.job_id.is_empty() && warning.is_none() {
@@ -276,6 +297,36 @@ impl pb::recovery_service_server::RecoveryService for Service {
                 noted.unwrap_or_else(|error| tracing::warn!("the seal is not stored with its job: {}", error.cause));
             }
             Ok(pb::SealResponse { warning: warning.unwrap_or_default(), ..answers::seal(seal) })
+        })
+        .await
+    }
+
+    async fn get_target(&self, request: Request<pb::GetTargetRequest>) -> Answer<pb::GetTargetResponse> {
+        let (call, request) = self.begin("GetTarget", request)?;
+        call.answer(async {
+            if !request.sink_uri.is_empty() {
+                call.require_operator("sink_uri")?;
+            }
+            let (sink_uri, _) = self.target(&request.sink_uri, &request.target, &request.job_id).await?;
+            let _permit = self.lookup_permit(&call)?;
+            let mut answer = targets::answer(&recover::view_target(&sink_uri).await?);
+            for writer in &mut answer.writers {
+                writer.job_id = self.daemon.jobs.named_by(&writer.holder).await.unwrap_or_default();
+            }
+            Ok(answer)
+        })
+        .await
+    }
+
+    async fn clear_ledger(&self, request: Request<pb::ClearLedgerRequest>) -> Answer<pb::ClearLedgerResponse> {
+        let (call, request) = self.begin("ClearLedger", request)?;
+        let (service, target) =
+            (self.clone(), if request.target.is_empty() { &request.sink_uri } else { &request.target });
+        call.audit(Subject::job(&request.job_id, "", target), async move {
+            let (sink_uri, _) = service.target(&request.sink_uri, &request.target, &request.job_id).await?;
+            let _permit = service.seals.try_acquire().map_err(|_| too_many_lookups())?;
+            recover::clear_ledger(&sink_uri).await?;
+            Ok(pb::ClearLedgerResponse {})
         })
         .await
     }

@@ -46,11 +46,8 @@ impl<'a> RowChanges<'a> {
                 "a change of {} is logged with neither its whole old row nor a key that the target can find it by",
                 self.binding.table.name
             );
-            return Err(Error::new(
-                Code::LogUnsupported,
-                cause,
-                "Give the table the source's key, or leave it out with --filter.",
-            ));
+            return Err(Error::new(Code::LogUnsupported, cause, "Give the table the source's key.")
+                .with_remedy(self.binding.table.name.left_out()));
         }
         self.render(old, new);
         Ok(())

@@ -72,6 +72,12 @@ impl SinkUri {
         parse(uri.expose_secret()).map_err(|cause| Error::invalid("sink_uri", cause))
     }
 
+    /// With the zone of the request's own field, if that is given.
+    pub fn in_zone(self, name: Option<&str>) -> Result<Self> {
+        let zone = name.map(time_zone).transpose().map_err(|cause| Error::invalid("time_zone", cause))?;
+        Ok(Self { time_zone: zone.or(self.time_zone.clone()), ..self })
+    }
+
     /// The second password to try: TiCDC lets users write theirs in base64.
     pub fn base64_password(&self) -> Option<SecretString> {
         let decoded = String::from_utf8(BASE64_STANDARD.decode(self.login.password.expose_secret()).ok()?).ok()?;

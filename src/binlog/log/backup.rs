@@ -13,7 +13,7 @@ use crate::binlog::file_header::FileHeader;
 use crate::binlog::file_set::FileSet;
 use crate::binlog::layout::FileName;
 use crate::binlog::locate;
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Remedy, Result};
 use crate::model::binlog::{BackupRecord, Located, Point, Start};
 use crate::model::{Flavor, Position};
 
@@ -199,9 +199,9 @@ impl<'a> Candidate<'a> {
             format!("the backup is of another history than this log, as after RESET MASTER: {cause}"),
             format!(
                 "Use the log that continues this backup, or a backup that was taken during this log. If you know that \
-                 the two belong together, as with a backup of a replica that lagged, give --from {by_hand} instead."
+                 the two belong together, as with a backup of a replica that lagged, give the start as {by_hand} instead."
             ),
-        )
+        ).with_remedy(Remedy::other_start())
     }
 }
 
@@ -227,8 +227,9 @@ pub fn choose(mut candidates: Vec<Candidate<'_>>, start: &Start) -> Result<Locat
             Err(Error::new(
                 Code::LogAmbiguous,
                 format!("{what}, so the start can be at {}", places.join(" or at ")),
-                "Give --from the one that is meant, with its sub-directory. The last is in the newest history.",
-            ))
+                "Give as the start the one that is meant, with its sub-directory. The last is in the newest history.",
+            )
+            .with_remedy(Remedy::other_start()))
         }
     }
 }

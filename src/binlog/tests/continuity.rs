@@ -101,7 +101,8 @@ fn our_relay_vouches_for_a_server_that_was_seeded_with_everything() {
 
 #[test]
 fn a_break_is_never_crossed() {
-    let broken = Break { reason: "purged".to_owned(), skipped: Some(long("A:3-9").parse().unwrap()) };
+    let broken =
+        Break { reason: "purged".to_owned(), skipped: Some(long("A:3-9").parse().unwrap()), ..Break::default() };
     for directory in ["empty.000002", "new.000003"] {
         let files = [("old.000001/b.1", mysql(1, "", "A:1 A:2")), ("new.000003/b.7", mysql(1, "A:1-9", "A:10 A:11"))];
         let folder = Folder::new(&files);

@@ -80,7 +80,7 @@ fn gtids_win_over_a_position_unless_they_cannot_tell() {
 fn numbers_that_were_used_again_after_a_reset_are_ambiguous() {
     let folder =
         Folder::new(&[("a.000001/b.1", mysql(1, "", "A:1 A:2")), ("a.000002/b.1", mysql(1, "", "A:1 A:2 A:3"))]);
-    folder.put("a.000002/redoubt.break", Break { reason: "reset".to_owned(), skipped: None }.to_bytes());
+    folder.put("a.000002/redoubt.break", Break { reason: "reset".to_owned(), ..Break::default() }.to_bytes());
     refused(folder.after("A:1"), Code::LogAmbiguous, "used twice");
     assert_eq!(folder.after("A:1-3").unwrap(), "");
     let log = folder.log();

@@ -49,7 +49,15 @@ fn nothing_to_resume(id: &str, state: &str) -> Rejection {
 }
 
 impl Jobs {
-    pub async fn start(self: &Arc<Self>, id: &str, spec: &Spec, caller: &str) -> Result<Arc<Job>, Rejection> {
+    /// The checks of `start`, and nothing else.
+    pub async fn validate(self: &Arc<Self>, spec: &Spec) -> Result<(), Rejection> {
+        check_labels(&spec.labels)?;
+        self.resolve(spec).await?;
+        Ok(spread::check_request(&self.node.settings, spec)?)
+    }
+
+    /// Also tells whether the job is new.
+    pub async fn start(self: &Arc<Self>, id: &str, spec: &Spec, caller: &str) -> Result<(Arc<Job>, bool), Rejection> {
         check_job_id(id)?;
         check_labels(&spec.labels)?;
         let fingerprint = self.node.store.vault.fingerprint(spec)?;
@@ -67,12 +75,12 @@ impl Jobs {
             let job =
                 Job { binding, claim, ..Job::new(id.to_owned(), spec, request.kind, caller.to_owned(), memory_limit) };
             if self.node.store.insert(&job, &fingerprint, &self.node.store.vault.seal(id, spec)?).await? {
-                return Ok(self.launch(job, destination));
+                return Ok((self.launch(job, destination), true));
             }
             known = self.node.store.fingerprint(id).await?;
         }
         if known == Some(fingerprint) {
-            return self.glance(id).await;
+            return Ok((self.glance(id).await?, false));
         }
         let error = Error::invalid("job_id", format_args!("job {id} exists with another request"));
         Err(Rejection::Exists(error.with_next_step("Choose another id, or resume that job.")))

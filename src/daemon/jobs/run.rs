@@ -21,7 +21,7 @@ use crate::daemon::store::spec::Spec;
 use crate::daemon::task::{holder, insist, supervised};
 use crate::error::{Code, Error, Result};
 use crate::quota::{Quota, heap};
-use crate::recover::{self, Context};
+use crate::recover::{self, Context, JobRequest};
 use crate::replay::progress::Progress;
 use crate::sync::lock;
 use crate::telemetry;
@@ -212,6 +212,7 @@ impl Jobs {
         // After a panic, this stops the tasks that the engine left behind.
         let _leftovers = cancel.clone().drop_guard();
         let (holder, scratch_dir, request) = (holder(&job.id), resolved.scratch_dir.clone(), resolved.request.clone());
+        let request = JobRequest { is_resumed: job.is_resumed, ..request };
         let context = Context { holder, scratch_dir, progress: progress.clone(), cancel };
         let recruiter = Recruiter::of(self, live, resolved)?;
         if recruiter.is_none() && resolved.replicas > 1 {

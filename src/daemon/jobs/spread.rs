@@ -21,11 +21,12 @@ pub fn check_request(settings: &Settings, spec: &Spec) -> Result<(), Error> {
         _ if spec.options.replicas.is_none_or(|replicas| replicas < 2) => return Ok(()),
         _ if settings.store.is_none() => (
             "this daemon has its own job store, and so no replicas",
-            "Leave it out, or serve with --store and --exchange.",
+            "Leave it out, or give the daemon the settings store and exchange.",
         ),
-        _ if settings.exchange.is_none() => {
-            ("this replica has no exchange to pass rows through", "Leave it out, or serve with --exchange.")
-        }
+        _ if settings.exchange.is_none() => (
+            "this replica has no exchange to pass rows through",
+            "Leave it out, or give the daemon the setting exchange.",
+        ),
         _ if spec.options.no_ledger => {
             ("with no_ledger there is no fence to stop a replica that was given up", "Leave one of the two out.")
         }

@@ -18,6 +18,7 @@ use crate::daemon::store::binding::Binding;
 use crate::daemon::store::job::{Job, State};
 use crate::daemon::store::spec::{Spec, check_job_id};
 use crate::error::{Code, Result};
+use crate::model::options::JobKind;
 use crate::model::report::Report;
 use crate::replay::progress::Progress;
 use crate::sync::lock;
@@ -170,13 +171,35 @@ impl Jobs {
         Ok(job.report.clone().unwrap_or_else(so_far))
     }
 
-    /// See `Store::list`.
-    pub async fn list<T: Send>(&self, selection: &Selection, keep: impl Fn(&Job) -> T + Send) -> Result<Vec<(i64, T)>> {
-        let freshest = move |stored: Job| match self.trusted(&stored.id).map(|live| live.now()) {
-            Some(job) if job.state == stored.state => keep(&job),
-            _ => keep(&stored),
+    /// See `Store::list`. With `kinds`, only jobs of those.
+    pub async fn list<T: Send>(
+        &self,
+        mut selection: Selection,
+        kinds: &[JobKind],
+        keep: impl Fn(&Job) -> T + Send + Sync,
+    ) -> Result<Vec<(i64, T)>> {
+        let freshest = |stored: Job| match self.trusted(&stored.id).map(|live| live.now()) {
+            _ if !kinds.is_empty() && !kinds.contains(&stored.kind) => None,
+            Some(job) if job.state == stored.state => Some(keep(&job)),
+            _ => Some(keep(&stored)),
         };
-        self.node.store.list(selection, freshest).await
+        let mut found = Vec::new();
+        // The store has no column for a job's kind.
+        loop {
+            let page = self.node.store.list(&selection, freshest).await?;
+            let is_last = page.len() < selection.limit;
+            selection.before = page.last().map(|(seq, _)| *seq);
+            found.extend(page.into_iter().filter_map(|(seq, job)| Some((seq, job?))));
+            if is_last || found.len() >= selection.limit {
+                return Ok(found);
+            }
+        }
+    }
+
+    /// The job of this store that a ledger's holder names, if it names one.
+    pub async fn named_by(&self, holder: &str) -> Option<String> {
+        let id = holder.strip_prefix("job ")?.split(' ').next()?;
+        self.glance(id).await.ok().map(|job| job.id.clone())
     }
 
     /// Comes with the job as it is now.

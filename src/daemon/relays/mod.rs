@@ -40,7 +40,7 @@ use super::queue::Memory;
 use super::rejection::Rejection;
 use super::store::{Claim, Store};
 use super::task::supervised;
-use crate::error::{Error, Result};
+use crate::error::{Error, Remedy, Result};
 use crate::quota::MIB;
 use crate::relay::{self, Handle, Lease, Migrated, Purge, Purged, Start, Status};
 use crate::settings::Settings;
@@ -48,6 +48,8 @@ use crate::sync::lock;
 
 /// What a relay reserves of the daemon's quota. An event that is larger than its buffers comes on top.
 const MEMORY: u64 = 64 * MIB;
+/// A remedy has to fit into the headers of a reply.
+const JOBS_NAMED: usize = 3;
 
 /// A relay at one instant.
 #[derive(Serialize, Deserialize)]
@@ -55,6 +57,9 @@ pub struct Snapshot {
     pub record: Record,
     pub status: Status,
     pub pinned_by: Vec<String>,
+    /// Why no job can read its log now.
+    #[serde(default)]
+    pub unreadable: Option<String>,
 }
 
 /// Operations must be awaited to their end, or the store and the memory may disagree.
@@ -450,9 +455,14 @@ impl Relays {
     }
 
     fn check_unread(&self, record: &Record) -> Result<(), Rejection> {
-        let Some(job) = self.pinned_by(record).into_iter().next() else { return Ok(()) };
-        let next_step = "Let the job succeed. If it has ended and will not be resumed, purge with it in abandon_jobs.";
-        Err(wrong_stage(&record.id, &format!("has files that the unfinished job {job} may need"), next_step))
+        let jobs = Vec::from_iter(self.pinned_by(record).into_iter().take(JOBS_NAMED));
+        let Some(first) = jobs.first() else { return Ok(()) };
+        let meaning = format!("If {} will not be resumed", jobs.join(" and "));
+        let remedy = Remedy::new(meaning, "abandon-job", None, serde_json::json!({ "abandon_jobs": jobs }));
+        let flag = Vec::from_iter(jobs.iter().map(|job| format!("{} {job}", remedy.flag))).join(" ");
+        let cause = format_args!("relay {} has files that the unfinished job {first} may need", record.id);
+        let error = Error::invalid("relay_id", cause).with_next_step("Let the job succeed, or end it and give it up.");
+        Err(Rejection::WrongState(error.with_remedy(Remedy { flag, ..remedy })))
     }
 }
 

@@ -9,13 +9,23 @@ use crate::relay::{Migrated, Purge, Purged, Start};
 /// Replicas pass it to each other as JSON. It can hold a URI, so it has no `Debug`.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Operation {
-    Start { spec: Box<RelaySpec>, caller: String },
+    Start {
+        spec: Box<RelaySpec>,
+        caller: String,
+    },
     Pause,
     Resume,
     Reload(Amendment),
     Migrate(Start),
-    Purge { what: Purge, abandon_jobs: Vec<String> },
-    Stop { forget: bool },
+    Purge {
+        what: Purge,
+        abandon_jobs: Vec<String>,
+    },
+    Stop {
+        forget: bool,
+        #[serde(default)]
+        abandon_jobs: Vec<String>,
+    },
 }
 
 #[derive(Serialize, Deserialize)]

@@ -23,6 +23,20 @@ const ARCHIVE_WAIT: Duration = Duration::from_secs(15);
 
 type View = (Record, Status);
 
+/// The directory is the fresher of the two. The archive is read if only it has the whole log: since the relay has moved,
+/// or since older files have been purged, as long as it keeps up.
+fn is_read_from_archive(record: &Record, status: &Status) -> bool {
+    let reaches_further = status.archive.as_ref().is_some_and(|archive| {
+        let keeps_up = archive.fault.is_none() && (record.is_running || archive.lag_bytes == 0);
+        keeps_up && archive.recoverable_from.is_some_and(|from| Some(from) < status.recoverable_from)
+    });
+    !record.archive.is_empty() && (record.has_moved || reaches_further && status.obstacle.is_none())
+}
+
+fn only_on_owner(record: &Record) -> String {
+    format!("relay {} has no archive, and its files are on the replica {}", record.id, record.owner)
+}
+
 impl LiveRelay {
     fn view(&self) -> View {
         (self.record(), self.handle.status.borrow().clone())
@@ -82,8 +96,22 @@ impl Relays {
         })
     }
 
-    fn complete(&self, (record, status): View) -> Snapshot {
-        Snapshot { pinned_by: self.pinned_by(&record), record, status }
+    /// The recoverable range becomes that of the place which a job would read.
+    fn complete(&self, (record, mut status): View) -> Snapshot {
+        let is_away =
+            self.own(&record.id).is_none() && lock(&self.stored).get(&record.id).is_some_and(|it| !it.is_owner_live);
+        let unreadable = (is_away && record.archive.is_empty()).then(|| only_on_owner(&record));
+        if unreadable.is_some() {
+            (status.recoverable_from, status.recoverable_until) = (None, None);
+        } else if let Some(archive) =
+            status.archive.as_ref().filter(|_| is_away || is_read_from_archive(&record, &status))
+        {
+            let is_awaited = record.is_running && archive.fault.is_none() || archive.lag_bytes == 0;
+            let after_obstacle = status.obstacle.as_ref().map(|obstacle| obstacle.time);
+            status.recoverable_from = archive.recoverable_from.or(status.recoverable_from).max(after_obstacle);
+            status.recoverable_until = if is_awaited { status.recoverable_until } else { archive.recoverable_until };
+        }
+        Snapshot { pinned_by: self.pinned_by(&record), record, status, unreadable }
     }
 
     pub fn snapshot(&self, live: &LiveRelay) -> Snapshot {
@@ -134,7 +162,8 @@ impl Relays {
 
     /// Whether this replica reads the relay's log from its directory.
     fn reads_directory(&self, record: &Record) -> bool {
-        (!record.has_moved || record.archive.is_empty()) && self.own(&record.id).is_some() && self.has_files(record)
+        let own = self.own(&record.id).filter(|_| self.has_files(record));
+        own.is_some_and(|live| !is_read_from_archive(record, &live.handle.status.borrow()))
     }
 
     /// The storage URI of a relay's log: its directory if that is here and holds all of it, and else its archive.
@@ -154,12 +183,12 @@ impl Relays {
     /// `None` if a job may read the relay's log on any replica; else whether this is the one that it must run on. The
     /// directory is preferred, since the archive lags behind it.
     pub(in crate::daemon) fn is_read_only_here(&self, id: &str) -> Option<bool> {
-        let Some((record, _)) = self.view(id) else { return Some(false) };
+        let Some((record, status)) = self.view(id) else { return Some(false) };
         if self.reads_directory(&record) {
             return Some(true);
         }
         let is_elsewhere = self.own(id).is_none() && lock(&self.stored).get(id).is_some_and(|it| it.is_owner_live);
-        (record.archive.is_empty() || is_elsewhere && !record.has_moved).then_some(false)
+        (record.archive.is_empty() || is_elsewhere && !is_read_from_archive(&record, &status)).then_some(false)
     }
 
     /// The tenure of the replica that has the relay's directory, if the log is to be read from there and not here.
@@ -171,11 +200,11 @@ impl Relays {
     /// Refuses a relay whose log cannot be read from this replica.
     pub(in crate::daemon) fn check_readable(&self, storage: &str) -> Result<()> {
         match places::relay_id(storage).and_then(|id| self.view(id)) {
-            Some((record, _)) if record.archive.is_empty() && !self.reads_directory(&record) => {
-                let cause =
-                    format!("relay {} has no archive, and its files are on the replica {}", record.id, record.owner);
-                Err(Error::new(Code::StorageUnavailable, cause, "Try again once that replica is running."))
-            }
+            Some((record, _)) if record.archive.is_empty() && !self.reads_directory(&record) => Err(Error::new(
+                Code::StorageUnavailable,
+                only_on_owner(&record),
+                "Try again once that replica is running.",
+            )),
             _ => Ok(()),
         }
     }

@@ -86,6 +86,8 @@ pub struct Job {
     /// An operator has said that it will not be resumed, so relays need not keep its log.
     pub abandoned: bool,
     pub seal: Option<NotedSeal>,
+    /// It has been queued more than once.
+    pub is_resumed: bool,
     /// The daemon, and no operator, has queued it again.
     pub resumed_unasked: bool,
     /// As the store had it when the job was read or claimed.
@@ -129,7 +131,7 @@ impl Job {
 
     pub fn queue_again(&mut self, memory_limit: u64) {
         (self.state, self.ended_at, self.error, self.report) = (State::Queued, None, None, None);
-        self.abandoned = false;
+        (self.abandoned, self.is_resumed) = (false, true);
         self.observe(Snapshot { quota_limit: memory_limit, ..Snapshot::default() });
     }
 

@@ -96,4 +96,5 @@ pub fn foreign(storage: &Storage, how: impl std::fmt::Display) -> Error {
         format!("the archive {} is not this relay's: {how}", storage.location()),
         "Nothing in it was changed. Give each relay a prefix of its own.",
     )
+    .in_field("archive")
 }

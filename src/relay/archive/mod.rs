@@ -5,6 +5,7 @@
 
 pub mod confirm;
 mod contents;
+mod reach;
 mod seed;
 mod upload;
 
@@ -14,16 +15,17 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+pub use confirm::Form;
+use jiff::Timestamp;
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
+use upload::Session;
 
-pub use self::confirm::Form;
-use self::upload::Session;
 use super::directory::{Directory, Key, Listing, blocking};
 use super::run::Relay;
 use super::{ArchivePlace, ArchiveStatus, DEFAULT_ARCHIVE_LAG, Handle, purge};
-use crate::error::{Class, Code, Error, Result};
+use crate::error::{Class, Code, Error, Remedy, Result};
 use crate::retry::{Faults, Retry};
 use crate::storage::{Location, Storage};
 use crate::sync::lock;
@@ -114,10 +116,10 @@ async fn go_on_without(relay: &Arc<Relay>) -> Result<()> {
     let cause = format_args!(
         "is not set, but the directory was archived to {location}, and retention would remove files that are nowhere else"
     );
-    Err(Error::invalid("archive", cause).with_next_step(
-        "Set the archive again. To give it up, start once with --drop-archive, or in the daemon reload the relay with \
-         --archive ''.",
-    ))
+    Err(Error::invalid("archive", cause).with_next_step("Set the archive again.").with_remedy(Remedy {
+        flag: "--drop-archive".to_owned(),
+        ..Remedy::new("To give it up", "archive", Some(""), serde_json::json!({ "archive": "" }))
+    }))
 }
 
 pub fn location(uri: &SecretString) -> Result<Location> {
@@ -152,6 +154,8 @@ struct Progress {
     fault: Option<String>,
     /// Why merging or retention fails. Appending goes on meanwhile.
     tidying_fault: Option<String>,
+    recoverable_from: Option<Timestamp>,
+    recoverable_until: Option<Timestamp>,
 }
 
 impl Archive {
@@ -183,6 +187,8 @@ impl Archive {
                 level_at: Instant::now(),
                 fault: None,
                 tidying_fault: None,
+                recoverable_from: None,
+                recoverable_until: None,
             }),
             is_doubted: AtomicBool::new(false),
         };
@@ -232,7 +238,8 @@ impl Archive {
         }
     }
 
-    pub fn status(&self, listing: &Listing) -> ArchiveStatus {
+    /// `newest` is the time of the last transaction that was durable before the listing was made.
+    pub fn status(&self, listing: &Listing, newest: Option<Timestamp>) -> ArchiveStatus {
         let mut progress = lock(&self.progress);
         let waiting = listing.files.iter().map(|file| match &progress.end {
             _ if progress.lacking.contains(&file.key) => file.size,
@@ -242,11 +249,18 @@ impl Archive {
         });
         let lag_bytes = waiting.sum();
         if lag_bytes == 0 {
-            progress.level_at = Instant::now();
+            (progress.level_at, progress.recoverable_until) = (Instant::now(), newest);
         }
+        // Under a steady load it is never level, and yet is behind by no more than its lag.
+        let by_lag = newest
+            .and_then(|newest| newest.checked_sub(progress.level_at.elapsed()).ok())
+            .filter(|_| progress.end.is_some());
+        progress.recoverable_until = progress.recoverable_until.max(by_lag);
         let fault = self.faults.current().pop().or_else(|| progress.fault.clone());
         ArchiveStatus {
             location: self.location.to_string(),
+            recoverable_from: progress.recoverable_from,
+            recoverable_until: progress.recoverable_until,
             lag_bytes,
             lag_seconds: if lag_bytes == 0 { 0.0 } else { progress.level_at.elapsed().as_secs_f64() },
             fault: fault.or_else(|| progress.tidying_fault.clone()),

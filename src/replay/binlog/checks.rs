@@ -1,5 +1,6 @@
 //! Checks slices against the target: all that can be known before the first write, and each slice again in its turn.
 
+pub mod dependents;
 mod events;
 mod traits;
 mod triggers;
@@ -10,7 +11,20 @@ mod zone;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
-use crate::error::{Code, Error, Result};
+pub use events::must_pause_events;
+use traits::Forecast;
+pub use traits::Traits;
+use triggers::{Suspensions, TriggerForecast};
+use view::View;
+
+use super::Replay;
+use super::gather::Route;
+use super::reading::Reading;
+use super::schema_snapshot::SchemaSnapshot;
+use super::slice::{Slice, Slices};
+use super::steps::{BinlogStep, Object};
+use super::write_mode::WriteModes;
+use crate::error::{Code, Error, Remedy, Result};
 use crate::model::binlog::Shape;
 use crate::model::overrides::Guard;
 use crate::model::{Flavor, TableName};
@@ -27,19 +41,6 @@ use crate::target::catalog::{self, Table};
 use crate::target::literal::quoted;
 use crate::target::objects::unseen::update_probe;
 use crate::target::{Fault, Session, Target};
-pub use events::must_pause_events;
-use traits::Forecast;
-pub use traits::Traits;
-use triggers::{Suspensions, TriggerForecast};
-use view::View;
-
-use super::Replay;
-use super::gather::Route;
-use super::reading::Reading;
-use super::schema_snapshot::SchemaSnapshot;
-use super::slice::{Slice, Slices};
-use super::steps::{BinlogStep, Object};
-use super::write_mode::WriteModes;
 
 /// The way into a table for rows of these shapes, with no transaction in it yet.
 pub fn route(
@@ -54,9 +55,8 @@ pub fn route(
             return None;
         }
         let cause = format!("the target has no table {name}, or this user cannot see it");
-        let next =
-            "Check that this is the server into which the backup was restored, or leave the table out with --filter.";
-        findings.refuse(Error::new(Code::TargetMismatch, cause, next));
+        let next = "Check that this is the server into which the backup was restored.";
+        findings.refuse(Error::new(Code::TargetMismatch, cause, next).with_remedy(name.left_out()));
         return None;
     };
     // The catalogue does not show all the columns of a versioned table. The target checks its row events itself.
@@ -117,7 +117,7 @@ pub async fn before_writing(
         && !catalog::names(session).await?.iter().any(|name| !name.is_schema() && job.filter.selects(name))
     {
         let error = Error::invalid("filter", "it selects no table of the log, and none of the target");
-        findings.refuse(error.with_next_step("`redoubt inspect` lists the log's tables."));
+        findings.refuse(error.with_next_step("Look up the log's tables.").with_remedy(Remedy::inspect()));
     }
     Ok(())
 }

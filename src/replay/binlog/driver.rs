@@ -28,7 +28,7 @@ use crate::model::options::JobKind;
 use crate::model::snapshot::{Phase, Stretch, TargetState};
 use crate::model::{TableName, Tso};
 use crate::replay::job::{Findings, Job};
-use crate::replay::ledger_scope::{LedgerScope, check_ledger, look_at_target};
+use crate::replay::ledger_scope::{LedgerScope, check_ledger, look_at_target, note_seal};
 use crate::replay::preflight;
 use crate::replay::run::{Ending, Run, Stake};
 use crate::sql::Action;
@@ -143,6 +143,13 @@ impl Driver<'_> {
             let mut steps = slices.coming.iter().flat_map(|slice| &slice.steps);
             let creates_tables = steps.any(|step| matches!(step.action(), Some(Action::CreateTable { .. })));
             preflight::server::check(creates_tables, session, findings).await?;
+        }
+        if !self.claims() {
+            note_seal(&replay.job, stored);
+        }
+        if self.earlier.bookmark.in_flight.is_none() && findings.count() == 0 {
+            checks::dependents::check(&mut self.tables.gatherer, slices.coming, &self.tables.snapshot, findings)
+                .await?;
         }
         findings.conclude().map(|()| gtid_state)
     }

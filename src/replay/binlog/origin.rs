@@ -11,7 +11,7 @@ pub use evidence::{Opening, check_leftovers, check_tables, note_statements};
 pub use inherited::has_inherited_ledger;
 
 use super::Replay;
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Remedy, Result};
 use crate::ledger::Stored;
 use crate::ledger::bookmark::{Bookmark, PREFIX};
 use crate::model::binlog::Point;
@@ -43,7 +43,7 @@ pub fn find(replay: &Replay, stored: Option<Bookmark>) -> Result<Bookmark> {
     let Some(mut bookmark) = stored else {
         let Some(start) = &replay.job.options.from else {
             let cause = "it is missing, and the target's ledger has no progress for this choice of tables";
-            let next = "Give --from: the dump that was restored, or its GTID set or FILE:POSITION.";
+            let next = "Give the start: the dump that was restored, or its GTID set or FILE:POSITION.";
             return Err(Error::invalid("from", cause).with_next_step(next));
         };
         let located = binlog.locate_checked(start)?;
@@ -67,7 +67,7 @@ pub fn find(replay: &Replay, stored: Option<Bookmark>) -> Result<Bookmark> {
             if is_restated && !is_typed(&bookmark.position) && !is_same_point(&from, &bookmark.position) {
                 let Bookmark { origin, position, .. } = bookmark;
                 return Err(stale(format!(
-                    "the ledger shows a recovery from {origin} to {position}, and --from is {from}"
+                    "the ledger shows a recovery from {origin} to {position}, and the start is {from}"
                 )));
             }
         }
@@ -154,14 +154,17 @@ pub async fn check_target(
         let cause = format!("the target {address} has the source's GTIDs {held}, and the start is after {stated}");
         (
             cause,
-            "Check that --from names the backup that was restored, and that this is the right target. If an earlier \
+            "Check that the start is that of the backup that was restored, and that this is the right target. If an earlier \
              recovery left those GTIDs, clear them: RESET BINARY LOGS AND GTIDS on MySQL, SET GLOBAL gtid_slave_pos = '' \
              on MariaDB.",
         )
     } else {
         return Ok(());
     };
-    findings.guard(Guard::TargetGtids.everywhere(), Error::new(Code::TargetMismatch, cause, next));
+    findings.guard(
+        Guard::TargetGtids.everywhere(),
+        Error::new(Code::TargetMismatch, cause, next).with_remedy(Remedy::other_start()),
+    );
     findings.conclude()
 }
 

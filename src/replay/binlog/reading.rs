@@ -14,7 +14,7 @@ use crate::target::catalog::{Index, Table};
 use crate::target::column::{Column, Kind, charset_of};
 
 const MEND: &str =
-    "Check that the target was restored from the backup that --from names, with the source's definitions.";
+    "Check that the target was restored from the backup that the job starts at, with the source's definitions.";
 
 pub struct Reading {
     pub shape: Arc<Shape>,
@@ -62,7 +62,10 @@ impl Reading {
             match difference(logged, column, collation) {
                 _ if matches!(family, Family::Unknown(_)) => {
                     let cause = format!("{place}, which this release cannot decode");
-                    findings.refuse(Error::new(Code::LogUnsupported, cause, "Leave the table out with --filter."));
+                    findings.refuse(
+                        Error::new(Code::LogUnsupported, cause, "Recover the other tables.")
+                            .with_remedy(name.left_out()),
+                    );
                 }
                 _ if !column.suits(family) => {
                     let cause = format!("{place}, and the log's column is of the kind {family:?}");

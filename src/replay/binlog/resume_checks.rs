@@ -8,7 +8,7 @@ use super::gather::Gatherer;
 use super::schema_snapshot::SchemaSnapshot;
 use super::slice::{Slice, Slices};
 use super::steps::Object;
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Remedy, Result};
 use crate::ledger::Stored;
 use crate::ledger::bookmark::{self, Bookmark};
 use crate::ledger::triggers::{Suspended, Trigger};
@@ -103,8 +103,9 @@ pub async fn check_done(
         // The override says that the target may have been restored, and starting over is wrong if it has not.
         if !is_confirmed && replayed.unfinished.is_none() && job.overrules(&Guard::StaleLedger.everywhere()) {
             let cause = format!("nothing on the target shows whether it was restored since the ledger booked {unread}");
-            let next = "If it was, run `redoubt ledger clear` and then this job. If not, leave out the override.";
-            return Err(Error::new(Code::NeedsInput, cause, next));
+            let next = "If it was not, start a job without the override.";
+            return Err(Error::new(Code::NeedsInput, cause, next)
+                .with_remedy(Remedy::clear_ledger("If it was, before you run this job again")));
         }
         job.progress.not_checked(format!("nothing on the target confirms what the ledger calls done of {unread}"));
     }
@@ -200,11 +201,11 @@ pub fn check_accounts(slices: &[Slice], bookmark: &Bookmark) -> Result<()> {
         steps.filter(|step| matches!(step.object, Object::Account(_)) && bookmark.left_out_accounts(step.number));
     if let Some(first) = passed.next() {
         let cause = format!(
-            "a run without --accounts has passed {} account statements, the first of them {}",
+            "a run that left accounts out has passed {} account statements, the first of them {}",
             1 + passed.count(),
             first.describe()
         );
-        let next = "They can only be replayed in their turn. Run without --accounts and create the accounts by hand, \
+        let next = "They can only be replayed in their turn. Leave them out and create the accounts by hand, \
                     or restore the backup again and disregard the ledger.";
         return Err(stale(cause).with_next_step(next));
     }

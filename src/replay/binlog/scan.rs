@@ -17,7 +17,7 @@ use super::slice::{Slice, Statements, Usage};
 use super::statement::Temporaries;
 use super::steps::BinlogStep;
 use super::stop::{Stop, describe, with_transaction_remedies};
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Remedy, Result};
 use crate::knob;
 use crate::ledger::bookmark::{Bookmark, Count};
 use crate::model::binlog::{Cursor, Point, Transaction};
@@ -108,7 +108,8 @@ pub fn scan(replay: &Replay, bookmark: &Bookmark, skips: &Skips, touched: u64, s
         if is_skipped && transaction.is_prepare {
             let cause = format!("{} only prepares an XA transaction", describe(&transaction));
             return Err(Error::invalid("skip_gtids", cause)
-                .with_next_step("Skip its XA COMMIT, where `redoubt inspect` counts its changes."));
+                .with_next_step("Skip its XA COMMIT, where an inspection counts its changes.")
+                .with_remedy(Remedy::inspect()));
         }
         skipped.note(number, &transaction, skips);
         scanner.take(&transaction, is_skipped, &mut *cursor)?;
@@ -142,8 +143,8 @@ pub fn scan(replay: &Replay, bookmark: &Bookmark, skips: &Skips, touched: u64, s
     unmet.retain(|requested| !Skipped::before(bookmark).covers(requested));
     if let Some(requested) = unmet.first() {
         let cause = format_args!("no transaction between the start and the stop point is {requested}");
-        let next = "`redoubt inspect` lists transactions with their GTIDs.";
-        return Err(Error::invalid("skip_gtids", cause).with_next_step(next));
+        let next = "Look up the transaction in the log.";
+        return Err(Error::invalid("skip_gtids", cause).with_next_step(next).with_remedy(Remedy::inspect()));
     }
     for xid in cursor.undecided() {
         progress.warn(format!(
@@ -341,7 +342,7 @@ impl<'a> LogScanner<'a> {
     fn finish(mut self, stop: Point) -> LogScan {
         for (what, count) in &self.globals {
             self.replay.job.progress.skipped(format!(
-                "{count} statements {what}, which are about the server as a whole; --accounts replays those about accounts"
+                "{count} statements {what}, which are about the server as a whole; those about accounts are replayed only on request"
             ));
         }
         self.scan.slices.extend((!self.slice.is_empty()).then_some(self.slice));

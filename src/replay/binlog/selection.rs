@@ -24,7 +24,7 @@ use crate::model::TableName;
 use crate::model::overrides::Guard;
 use crate::replay::ddl_step::{DdlStep, Treatment};
 use crate::replay::evidence::wording;
-use crate::replay::job::{Findings, stale};
+use crate::replay::job::{Findings, after_restore, stale};
 use crate::sql::{self, Action};
 use crate::target::Spelling;
 
@@ -219,8 +219,8 @@ fn note_followed(
         if has_history && !filter.selects(name) && !was_kept_up {
             let cause =
                 format!("{name} becomes a selected table in this range, and the earlier run left its changes out");
-            let next = "Restore the backup, and recover the whole range in one job with --override stale-ledger.";
-            let error = Error::new(Code::LedgerMismatch, cause, next);
+            let next = "Restore the backup, and recover the whole range in one job.";
+            let error = Error::new(Code::LedgerMismatch, cause, next).with_remedy(after_restore());
             findings.guard(Guard::ChainBreak.of(name), error);
         }
         let reason = reason_for(life, brought_in)
@@ -377,9 +377,9 @@ impl Selector<'_> {
             if count != 1 {
                 let error =
                     Error::invalid(field, format_args!("{count} of the selected DDLs have the number {number}"));
-                findings.refuse(
-                    error.with_next_step("A dry run lists the DDLs with their numbers; --skip-gtid takes a GTID."),
-                );
+                findings.refuse(error.with_next_step(
+                    "A dry run lists the DDLs with their numbers. By its GTID, skip the transaction instead.",
+                ));
             }
         }
         let has_any = slices.iter().any(|slice| slice.written().next().is_some())

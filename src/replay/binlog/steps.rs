@@ -163,7 +163,15 @@ impl BinlogStep {
 
     pub fn report(&self, outcome: DdlOutcome) -> DdlReport {
         let (tables, sql, binlog) = (self.names.clone(), self.shown.clone(), Some(self.transaction.as_point()));
-        DdlReport { commit_ts: self.key.number, tables, sql, outcome, rewrites: Vec::new(), binlog }
+        DdlReport {
+            is_after_stop: false,
+            commit_ts: self.key.number,
+            tables,
+            sql,
+            outcome,
+            rewrites: Vec::new(),
+            binlog,
+        }
     }
 
     /// The mark that a step at the bookmark has, or deserves. `None` if it is still to be taken.

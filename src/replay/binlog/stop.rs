@@ -199,8 +199,8 @@ impl Stop {
             StopRule::Time(last) if end.time.is_some_and(|time| time.as_second() >= last.as_second()) => Ok(()),
             _ => {
                 let cause = format!("the log does not reach {}: after the start it ends at {end}", self.typed);
-                let next = "Choose a point that `redoubt inspect` lists, or give none to replay the whole log.";
-                Err(Error::invalid(self.field, cause).with_next_step(next))
+                let next = "Choose a point that the log has, or give none to replay the whole log.";
+                Err(Error::invalid(self.field, cause).with_next_step(next).with_remedy(Remedy::inspect()))
             }
         }
     }

@@ -15,19 +15,18 @@ use super::slice::{Slice, Slices};
 use super::steps::BinlogStep;
 use super::stop::{describe, remedy};
 use super::write_mode::{Means, WriteModes, has_gaps};
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Remedy, Result};
 use crate::ledger::Entry;
 use crate::ledger::bookmark::{Bookmark, InFlightSlice};
 use crate::ledger::fence::{DDL_SLOT, Slot};
 use crate::ledger::flush::flush;
 use crate::ledger::triggers::Suspended;
 use crate::model::binlog::Point;
-use crate::model::overrides::Guard;
 use crate::model::snapshot::Phase;
 use crate::model::{Flavor, TableName};
 use crate::replay::ddl_step::Treatment;
 use crate::replay::executor::{Executor, Local};
-use crate::replay::job::Job;
+use crate::replay::job::{Job, after_restore};
 use crate::replay::preflight::rows;
 use crate::replay::rows::in_order::InOrder;
 use crate::replay::rows::unit::{self, Ready};
@@ -400,18 +399,16 @@ impl<'a> SliceWriter<'a> {
     async fn explain(&mut self, stumble: Stumble, name: Option<TableName>, slice: &Slice) -> Result<Error> {
         let Some(note) = stumble.note else { return Ok(stumble.error) };
         let transaction = self.gatherer.find(std::slice::from_ref(slice), note.event.0).await?;
-        let before = remedy("To stop before it", "before", &transaction);
-        let Some(name) = name.filter(|name| stumble.is_misfit && slice.uses[name].is_tainted) else {
-            let next = "Check that --from is the very point of the restored backup. If it is not, restore the backup \
-                        again and add --override stale-ledger.";
-            let error = if stumble.is_misfit { stumble.error.with_next_step(next) } else { stumble.error };
-            return Ok(error.at(describe(&transaction)).with_remedy(before));
-        };
-        let cause = format!("{} changes a row of {name} that depends on a skipped transaction", describe(&transaction));
-        let next = "Say what to do with it. The target is not consistent until a run finishes.";
-        Ok(Error::new(Code::NeedsInput, cause, next)
-            .with_remedy(before)
-            .with_remedy(remedy("To leave it out too", "skip-gtid", &transaction))
-            .with_remedy(Guard::DependentChanges.of(&name).remedy()))
+        if let Some(name) = name.filter(|name| stumble.is_misfit && slice.uses[name].is_tainted) {
+            let next = "Say what to do with it. The target is not consistent until a run finishes.";
+            return Ok(checks::dependents::depends(&transaction, &name).with_next_step(next));
+        }
+        let mut error =
+            stumble.error.at(describe(&transaction)).with_remedy(remedy("To stop before it", "before", &transaction));
+        if stumble.is_misfit {
+            let next = "Check that the start is the very point of the restored backup. If it is not, restore the backup again.";
+            error = error.with_next_step(next).with_remedy(Remedy::other_start()).with_remedy(after_restore());
+        }
+        Ok(error)
     }
 }

@@ -95,9 +95,11 @@ pub fn judge(ready: Vec<Arc<Ready>>, counts: Vec<Misfits>, findings: &mut Findin
                     "{name}.{column} is part of the key, and {rows} keys lie in the repeated hour at the end of daylight \
                      saving, so each can mean two rows"
                 );
-                let next =
-                    "Leave the table out with --filter, or overrule this to take them for the hour's first passing.";
-                findings.guard(Guard::TimeZone.everywhere(), Error::new(Code::TimeZone, cause, next));
+                let next = "Leave the table out, or overrule this to take them for the hour's first passing.";
+                findings.guard(
+                    Guard::TimeZone.everywhere(),
+                    Error::new(Code::TimeZone, cause, next).with_remedy(name.left_out()),
+                );
             }
         }
     }

@@ -74,8 +74,8 @@ pub fn bind(
     for unit in units {
         let Some(table) = catalog.table(unit.name()).filter(|table| !table.is_view) else {
             let cause = format!("the target has no table {}, or this user cannot see it", unit.name());
-            let next = "Check that this is the right target, or leave the table out with --filter.";
-            findings.refuse(Error::new(Code::TargetMismatch, cause, next));
+            let next = "Check that this is the right target.";
+            findings.refuse(Error::new(Code::TargetMismatch, cause, next).with_remedy(unit.name().left_out()));
             continue;
         };
         let bound = Bound::new(table, &unit.segment.tally.layouts, layouts);

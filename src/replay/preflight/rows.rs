@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::fit::is_instant;
 use super::{Ready, across_sessions};
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Remedy, Result};
 use crate::model::overrides::Guard;
 use crate::model::{Cell, Cells, Family, TableName};
 use crate::replay::job::{Findings, stale};
@@ -177,9 +177,12 @@ impl Sampled {
                 let cause = format!(
                     "{wrong} of {looked_up} sampled rows of {name} are not as the log's next changes found them"
                 );
-                let next = "Check that --from is the very point of the restored backup, and that nothing has written to the \
+                let next = "Check that the start is the very point of the restored backup, and that nothing has written to the \
                             target since.";
-                findings.guard(Guard::TargetRows.of(name), Error::new(Code::TargetMismatch, cause, next));
+                findings.guard(
+                    Guard::TargetRows.of(name),
+                    Error::new(Code::TargetMismatch, cause, next).with_remedy(Remedy::other_start()),
+                );
             }
         }
     }
@@ -205,7 +208,7 @@ impl Sampled {
 
     /// `needs_zone` is a table whose TIMESTAMPs would be written in a zone that nothing confirms.
     pub fn judge(&self, zone: &Zone, needs_zone: Option<TableName>, findings: &mut Findings<'_>) {
-        let next = "Set time-zone=NAME in the sink URI to the zone that the TiCDC servers ran in (their --tz).";
+        let next = "Name the zone that the TiCDC servers ran in: their tz option, or else that of their machines.";
         match (self.other_offset(), needs_zone) {
             (Some((seconds, rows)), needs_zone) => {
                 let offset = zone::offset_text(seconds);

@@ -18,7 +18,9 @@ pub fn check(bound: &Bound, findings: &mut Findings<'_>) -> bool {
         {
             if let Family::Unknown(number) = column.family {
                 let cause = format!("{name}.{} has the type {number}, which this release does not know", column.name);
-                findings.refuse(Error::new(Code::LogUnsupported, cause, "Leave the table out with --filter."));
+                findings.refuse(
+                    Error::new(Code::LogUnsupported, cause, "Recover the other tables.").with_remedy(name.left_out()),
+                );
             } else if binding.places[at].is_none() {
                 let cause = format!("the target's {name} has no column {}, which the log writes", column.name);
                 let next = "Add the column, or check that the target is not past a DDL that dropped it.";
@@ -31,8 +33,8 @@ pub fn check(bound: &Bound, findings: &mut Findings<'_>) -> bool {
     }
     if !bound.has_key() {
         let cause = format!("the log identifies rows of {name} by different keys, with no DDL in between");
-        let next = "Look for a lost DDL file, or leave the table out with --filter.";
-        findings.refuse(Error::new(Code::LogIncomplete, cause, next));
+        let next = "Look for a lost DDL file.";
+        findings.refuse(Error::new(Code::LogIncomplete, cause, next).with_remedy(name.left_out()));
         return false;
     }
     let mut differences: Vec<String> =

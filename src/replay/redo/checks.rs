@@ -113,9 +113,11 @@ impl Situation<'_> {
         }
         let cause =
             format!("{name} has no key, so there is no telling which of its logged changes the target has already");
-        let next = "If the changefeed wrote to this target after its checkpoint, restore the table as of the checkpoint first, \
-                    or leave it out with --filter.";
-        findings.guard(Guard::KeylessAtCheckpoint.of(name), Error::new(Code::NeedsInput, cause, next));
+        let next = "If the changefeed wrote to this target after its checkpoint, restore the table as of the checkpoint first.";
+        findings.guard(
+            Guard::KeylessAtCheckpoint.of(name),
+            Error::new(Code::NeedsInput, cause, next).with_remedy(name.left_out()),
+        );
         Ok(())
     }
 }
@@ -201,4 +203,25 @@ pub fn check_files(plan: &Plan, sorted: &Sorted, entries: &HashMap<TableName, En
         false => "a redo log has no list of its files, so a lost one that held only its keys' last changes would not show",
     }
     .to_owned());
+}
+
+/// A new job's stop point is the operator's present wish. That of a resumed one may be older than another job's work.
+pub fn check_going_back(plan: &Plan, entries: &HashMap<TableName, Entry>, findings: &mut Findings<'_>) {
+    let Some(furthest) = entries.values().filter(|entry| entry.applied > plan.stop).max_by_key(|entry| entry.applied)
+    else {
+        return;
+    };
+    let (holder, reached, stop) = (&furthest.holder, furthest.applied, plan.stop);
+    let cause = format!(
+        "{holder} has brought the target to {} (TSO {reached}), and this job takes it back to {} (TSO {stop})",
+        reached.time(),
+        stop.time()
+    );
+    if findings.job.is_resumed && findings.job.kind.writes() {
+        let next = "Leave this job as it is, unless the target is meant to go back.";
+        findings.guard(Guard::GoBack.everywhere(), Error::new(Code::NeedsInput, cause, next));
+    } else {
+        tracing::warn!("{cause}");
+        findings.job.progress.warn(cause);
+    }
 }

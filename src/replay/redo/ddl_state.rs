@@ -304,8 +304,8 @@ fn judge(step: &RedoStep, evidence: Evidence, doubtful: bool, due: bool, finding
         }
         Evidence::Lacks(name) if due => {
             let cause = format!("the target has no {name}, which {} needs", step.describe());
-            let next = "Check that this is the right target, or leave the table out with --filter.";
-            let error = Error::new(Code::TargetMismatch, cause, next);
+            let next = "Check that this is the right target.";
+            let error = Error::new(Code::TargetMismatch, cause, next).with_remedy(name.left_out());
             findings.refuse(with_ddl_remedies(error, step.commit));
             DdlState::Pending
         }

@@ -22,7 +22,7 @@ use crate::quota::Reservation;
 use crate::replay::ddl_step::DdlStep;
 use crate::replay::executor::Executor;
 use crate::replay::job::Job;
-use crate::replay::ledger_scope::{LedgerScope, check_ledger};
+use crate::replay::ledger_scope::{LedgerScope, check_ledger, note_seal};
 use crate::replay::preflight;
 use crate::replay::rows::split::Sorted;
 use crate::replay::run::{Ending, Heartbeat, Run, Stake};
@@ -130,7 +130,11 @@ async fn check(
             plan.due_steps().iter().any(|step| matches!(step.statement.action, Action::CreateTable { .. }));
         preflight::server::check(creates_tables, session, &mut findings).await?;
     }
+    checks::check_going_back(plan, &entries, &mut findings);
     findings.conclude()?;
+    if !claims {
+        note_seal(job, stored);
+    }
     Ok(Checked { scripts, states, entries, cleared, writes, claims, _reserved: reserved })
 }
 

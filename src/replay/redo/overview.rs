@@ -59,7 +59,10 @@ pub fn lay_out(job: &Job, situation: &Situation<'_>, sorted: &Sorted, units: &[U
             _ => {}
         }
         let (tables, sql, rewrites) = (step.statement.tables(), step.shown.clone(), script.notes.clone());
-        overview.add_ddl(DdlReport { commit_ts: step.commit, tables, sql, outcome, rewrites, binlog: None }, names);
+        overview.add_ddl(
+            DdlReport { is_after_stop: false, commit_ts: step.commit, tables, sql, outcome, rewrites, binlog: None },
+            names,
+        );
     }
     for name in &sorted.left_out {
         job.progress.skipped(format!("the table {name}, which the filter does not select"));

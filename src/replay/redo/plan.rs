@@ -11,7 +11,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::known::Known;
 use super::renames::{self, Pair};
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Remedy, Result};
 use crate::filter::{Filter, Verdict};
 use crate::ledger::once::{MarkKey, Subject};
 use crate::model::{Ddl, FilledColumn, Range, TableName, Tso};
@@ -162,7 +162,8 @@ impl Plan {
             inputs.skip.iter().map(|ts| ("skip_ddls", ts)).chain(inputs.replace.keys().map(|ts| ("replace_ddls", ts)));
         for (field, ts) in named.filter(|(_, ts)| !plan.steps.iter().any(|step| step.commit == **ts)) {
             let error = Error::invalid(field, format_args!("the log's range holds no DDL at {ts}"));
-            plan.problems.push(error.with_next_step("`redoubt inspect` lists the DDLs with their commit ts."));
+            plan.problems
+                .push(error.with_next_step("Look up the DDL's commit ts in the log.").with_remedy(Remedy::inspect()));
         }
         plan.due = plan.steps.partition_point(|step| step.commit <= inputs.stop);
         let mut dropped_columns = HashSet::new();

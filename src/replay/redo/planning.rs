@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::known::Known;
 use super::plan::{Plan, PlanInputs};
 use super::row_files::RowFiles;
-use crate::error::{Error, Result};
+use crate::error::{Error, Remedy, Result};
 use crate::filter::Filter;
 use crate::ledger::Stored;
 use crate::model::options::{JobKind, Options};
@@ -96,7 +96,7 @@ pub fn check_selection(job: &Job, plan: &Plan, sorted: &Sorted) -> Result<()> {
     let has_rules = job.options.is_filtered();
     if let Some(example) = tables.first().filter(|_| has_rules && !tables.iter().any(|name| job.filter.selects(name))) {
         let error = Error::invalid("filter", format_args!("it selects none of the log's tables, such as {example}"));
-        return Err(error.with_next_step("`redoubt inspect` lists them."));
+        return Err(error.with_next_step("Look up the log's tables.").with_remedy(Remedy::inspect()));
     }
     // A rule that only excludes is no filter by itself, and is passed over.
     for rule in &job.options.filter {

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use super::ddl_state::DdlState;
 use super::plan::Plan;
 use super::script::{self, Script};
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Remedy, Result};
 use crate::ledger::{Entry, Stored, Watermark};
 use crate::model::options::JobKind;
 use crate::model::overrides::Guard;
@@ -171,25 +171,34 @@ fn check_flaws(unit: &mut Unit, plan: &Plan, findings: &mut Findings<'_>) {
             flaws.gaps,
             ranges.join(", between ")
         );
-        let next = format!(
-            "Look for lost or unfinished log files from that time, or stop before this table's first gap with --until {}; with several tables, take the lowest. A changefeed's event \
-             filters cause such gaps too.",
-            flaws.first_gaps.first().map_or(stop, |(from, _)| Tso(*from).previous().max(plan.range.checkpoint))
-        );
-        unit.has_gaps = findings.guard(Guard::ChainBreak.of(name), Error::new(Code::LogIncomplete, cause, next));
+        let next =
+            "Look for lost or unfinished log files from that time. A changefeed's event filters cause such gaps too.";
+        let sound = flaws.first_gaps.first().map_or(stop, |(from, _)| Tso(*from).previous().max(plan.range.checkpoint));
+        let earlier =
+            Remedy::until("To stop before this table's first gap (of several tables, take the earliest)", sound.0);
+        let error = Error::new(Code::LogIncomplete, cause, next).with_remedy(earlier);
+        unit.has_gaps = findings.guard(Guard::ChainBreak.of(name), error);
     }
     if flaws.cannot_undo > 0 {
         let cause = format!(
             "the log lacks the old values of {} keys of {name} that change after the stop point",
             flaws.cannot_undo
         );
-        let next = "Recover to the end of the log, or leave the table out with --filter.";
-        findings.refuse(Error::new(Code::LogUnsupported, cause, next));
+        let next = "Stop later.";
+        findings.refuse(
+            Error::new(Code::LogUnsupported, cause, next)
+                .with_remedy(Remedy::until("To recover to the end of the log", plan.range.resolved.0))
+                .with_remedy(name.left_out()),
+        );
     }
     if flaws.last_settled > stop.0 {
         let cause = format!("{name} has no key, so its changes up to {} cannot be undone", flaws.last_settled);
-        let next = "Stop there or later, or leave the table out with --filter.";
-        findings.refuse(Error::new(Code::LogUnsupported, cause, next));
+        let next = "Stop there or later.";
+        findings.refuse(
+            Error::new(Code::LogUnsupported, cause, next)
+                .with_remedy(Remedy::until("To stop there", flaws.last_settled))
+                .with_remedy(name.left_out()),
+        );
     }
     if flaws.repeats > 0 && findings.job.kind != JobKind::Verify {
         let cause = format!("{name} has no key, and {} of its changes are in more than one file", flaws.repeats);

@@ -286,8 +286,8 @@ impl ChangeSink for Splitter {
         let unknown_key = |old: &Image| old.is_partial() && layout.key.iter().any(|&at| old.cell(at) == Cell::Unknown);
         if change.new.is_some_and(Image::is_partial) || change.old.is_some_and(unknown_key) {
             let cause = format!("a row of {} lacks columns that are needed to replay it", source.route.name);
-            let next = "Leave the table out with --filter, and restore it from a backup.";
-            return Err(Error::new(Code::LogUnsupported, cause, next));
+            let next = "Restore the table from a backup.";
+            return Err(Error::new(Code::LogUnsupported, cause, next).with_remedy(source.route.name.left_out()));
         }
         let late = change.commit > self.registry.cuts.stop.0;
         tally.changes += u64::from(!late);

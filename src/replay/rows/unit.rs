@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::fold::{self, Folded, Rule, Rules};
 use super::sort::merge;
 use super::split::{Segment, Sorted};
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Remedy, Result};
 use crate::ledger::{Entry, Watermark};
 use crate::model::{TableName, Tso};
 use crate::replay::job::{Findings, Job};
@@ -138,7 +138,9 @@ pub fn take_up(unit: &mut Unit, entry: &Entry, findings: &mut Findings<'_>) {
     } else if unit.rule.keyless {
         let cause =
             format!("{} has no key, and an unfinished run has written part of another set of its changes", unit.name());
-        let next = format!("First finish that run, with the same overrides and --until {}.", entry.stop);
-        findings.refuse(Error::new(Code::NeedsInput, cause, next));
+        let next = format!("First finish that run, with the same overrides and its stop point, {}.", entry.stop);
+        findings.refuse(
+            Error::new(Code::NeedsInput, cause, next).with_remedy(Remedy::until("To stop there", entry.stop.0)),
+        );
     }
 }

@@ -19,7 +19,7 @@ use crate::ledger::bookmark::{self, EventNumber};
 use crate::ledger::fence::Slot;
 use crate::model::Flavor;
 use crate::model::overrides::Guard;
-use crate::replay::job::stale;
+use crate::replay::job::{after_restore, stale};
 use crate::replay::rows::in_order::{self, Dependent, InOrder, Note, Payload, Rollback};
 use crate::sync::lock;
 use crate::target::Fault;
@@ -39,7 +39,7 @@ const LONGEST_IDLE: Duration = Duration::from_secs(5);
 const ROW_NOT_FOUND: u16 = 1032;
 /// How entering a session fails whose temporary tables are gone.
 const NULL_SETTING: [u16; 2] = [1231, 1232];
-const RESTORE: &str = "Restore the backup again, and run the job with --override stale-ledger.";
+const RESTORE: &str = "Restore the backup again.";
 
 #[derive(Clone, Copy)]
 pub struct OrderedChanges<'a> {
@@ -126,7 +126,11 @@ impl Writing {
                     fault.retry("writing changes in order", &mut attempts).await?;
                 }
                 trouble if has_sent_tail => {
-                    return Err(stumble(trouble, culprit, changes.tables).error.with_next_step(RESTORE).into());
+                    return Err(stumble(trouble, culprit, changes.tables)
+                        .error
+                        .with_next_step(RESTORE)
+                        .with_remedy(after_restore())
+                        .into());
                 }
                 Trouble::Warning(_) if !is_careful => is_careful = true,
                 Trouble::Fault(Fault::Server { .. }) if !is_careful && culprit.is_none() => is_careful = true,
@@ -139,14 +143,14 @@ impl Writing {
 fn stumble(mut trouble: Trouble, note: Option<Note>, tables: &[Bound]) -> Stumble {
     if trouble.code_in(&NULL_SETTING) && note.is_some_and(|note| note.payload == Payload::Context) {
         let cause = "a statement needs a temporary table, which went with an earlier connection of this job";
-        return Error::new(Code::NeedsInput, cause, RESTORE).into();
+        return Error::new(Code::NeedsInput, cause, RESTORE).with_remedy(after_restore()).into();
     }
     if let (Trouble::Count { expected: 0, .. }, Some(table)) = (&trouble, note.and_then(|note| note.table)) {
         let cause = format!(
             "the target works out another value than the source's for a generated column of {}",
             tables[table].table.name
         );
-        let next = "Set time-zone=NAME in the sink URI to the zone that the source's sessions had, and run the same job again.";
+        let next = "Name the zone that the source's sessions had.";
         return Stumble { error: Error::new(Code::TimeZone, cause, next), note, is_misfit: false };
     }
     if trouble.code_in(&[ROW_NOT_FOUND]) {
@@ -158,7 +162,7 @@ fn stumble(mut trouble: Trouble, note: Option<Note>, tables: &[Bound]) -> Stumbl
         (trouble, Some(table)) => explain(trouble, &tables[table]),
         (Trouble::Fault(fault) | Trouble::Warning(fault) | Trouble::Unanswered(fault), None) => fault.into_error(doing),
         (Trouble::Count { .. }, None) => {
-            Error::new(Code::TargetMismatch, format!("{doing}: a row is missing"), RESTORE)
+            Error::new(Code::TargetMismatch, format!("{doing}: a row is missing"), RESTORE).with_remedy(after_restore())
         }
     };
     Stumble { error, note, is_misfit }
@@ -245,7 +249,9 @@ impl<'a> Sender<'a> {
             let (recorded, is_in_doubt) = bookmark::ordered(self.slot).await?;
             if is_in_doubt {
                 // With the code of a stale ledger, the job could begin again by itself on rows that it has changed.
-                return Err(Error::new(Code::NeedsInput, &in_doubt("the connection was lost").cause, RESTORE).into());
+                return Err(Error::new(Code::NeedsInput, &in_doubt("the connection was lost").cause, RESTORE)
+                    .with_remedy(after_restore())
+                    .into());
             }
             if recorded > self.tally.committed {
                 self.book(recorded);

@@ -1,8 +1,8 @@
 // Calls the daemon over gRPC-Web, and keeps calling while it is away.
 
-import { decode, encode, fieldOf, learn } from "./protobuf.js";
+import { decode, encode, learn } from "./protobuf.js";
 
-/** @import {Fields, Job} from "./types.js" */
+/** @import {Fields, Job, Problem} from "./types.js" */
 
 const [INVALID_ARGUMENT, NOT_FOUND, UNAVAILABLE] = [3, 5, 14];
 export const UNAUTHENTICATED = 16;
@@ -16,6 +16,8 @@ const SLOW_CALLS = [
   "ReadMeta",
   "Inspect",
   "Seal",
+  "GetTarget",
+  "ClearLedger",
   "MoveTable",
   "Rebalance",
   "StartRelay",
@@ -31,12 +33,19 @@ const ANSWERS = { StartApply: "Job", Status: "Job", Cancel: "Job", Resume: "Job"
 for (const verb of ["Start", "Pause", "Resume", "Reload", "Stop", "Get"]) ANSWERS[`${verb}Relay`] = "Relay";
 
 class CallError extends Error {
-  /** @param {number} code A gRPC code. @param {string} message */
-  constructor(code, message) {
+  /** @param {number} code A gRPC code. @param {string} message @param {Partial<Problem>} [details] */
+  constructor(code, message, details) {
     super(message);
     this.code = code;
+    this.problem = details && /** @type {Problem} */ ({ remedies: [], ...details, cause: message });
   }
 }
+
+/** The field and the remedies of a call that the daemon has turned down. @param {unknown} error */
+export const problemOf = (error) => (error instanceof CallError ? error.problem : undefined);
+
+/** For what the page itself finds wrong with a field. @type {(field: string, message: string) => Error} */
+export const fieldError = (field, message) => new CallError(INVALID_ARGUMENT, message, { field });
 
 /** @type {(error: unknown, code: number) => boolean} */
 export const hasCode = (error, code) => error instanceof CallError && error.code === code;
@@ -51,9 +60,6 @@ export const token = {
   set: (value) => sessionStorage.setItem(TOKEN_KEY, value),
   forget: () => sessionStorage.removeItem(TOKEN_KEY),
 };
-
-/** @type {(method: string, field: string) => boolean} */
-export const takes = (method, field) => fieldOf(`.redoubt.v1.${method}Request`, field) !== undefined;
 
 let described = false;
 let storeMissedAt = -Infinity;
@@ -125,14 +131,24 @@ async function* stream(method, request, signal) {
           outcome.set(name, value);
     }
     const code = Number(outcome.get("grpc-status") ?? unreachable());
-    const details = code === UNAVAILABLE ? atob(outcome.get("grpc-status-details-bin") ?? "") : "";
-    if (details.includes("STORE_UNAVAILABLE")) storeMissedAt = performance.now();
-    if (code !== 0) throw new CallError(code, unescaped(outcome.get("grpc-message") ?? `gRPC code ${code}`));
+    const details = detailsOf(outcome.get("grpc-status-details-bin") ?? "");
+    if (details?.code === "STORE_UNAVAILABLE") storeMissedAt = performance.now();
+    if (code !== 0) throw new CallError(code, unescaped(outcome.get("grpc-message") ?? `gRPC code ${code}`), details);
   } finally {
     clearTimeout(timer);
     signal?.removeEventListener("abort", abort);
     abort();
   }
+}
+
+/** @param {string} base64 @returns {Partial<Problem> | undefined} */
+function detailsOf(base64) {
+  const { details } = decode(
+    "Status",
+    Uint8Array.from(atob(base64), (byte) => byte.charCodeAt(0)),
+  );
+  const own = details.find((/** @type {Fields} */ detail) => detail.type_url.endsWith("/redoubt.v1.Error"));
+  return own && decode(".redoubt.v1.Error", own.value);
 }
 
 /** @param {string} message */

@@ -3,29 +3,14 @@
 import { call } from "./api.js";
 import { committed, statement } from "./details.js";
 import { fill, h, patch } from "./dom.js";
+import { keep, recall, remember } from "./draft.js";
 import { bytes, count, counted, moment, point, spelled, tableName, transaction } from "./format.js";
 import { empty, pager, slice } from "./pager.js";
-import { parseTime } from "./stop.js";
+import { binlogPoint, exactly, startOf, timeOf } from "./positions.js";
 import { scrubber } from "./timeline.js";
 import { button, choice, facts, failure, field, input, list, newId, notice, table } from "./widgets.js";
 
-/** @import {Fields, Inspection, Position, Range, Suspect, Transaction} from "./types.js" */
-
-/** A GTID set or FILE:POSITION, as a request gives it. @param {string} text @returns {Fields | undefined} */
-function exactly(text) {
-  const [, file, offset] = /^(.+\.\d+):(\d+)$/.exec(text) ?? [];
-  if (file && !file.includes("://")) return { file, offset };
-  // A date has the form of a MariaDB GTID.
-  const isSet = /^([0-9a-f]{8}-[0-9a-f-]{27}:|\d+-\d+-\d+(,|$))/i.test(text) && !/^\d{4}-\d\d-\d\d$/.test(text);
-  return isSet ? { gtid_set: text } : undefined;
-}
-
-/** @param {string} text */
-function time(text) {
-  const milliseconds = parseTime(text);
-  if (milliseconds === undefined) throw new Error("Give a time with its zone, such as 2026-12-20T14:30:00Z.");
-  return { seconds: Math.floor(milliseconds / 1000), nanos: (milliseconds % 1000) * 1e6 };
-}
+/** @import {Choices, Fields, Inspection, Position, Range, Suspect, Transaction} from "./types.js" */
 
 /** @param {Transaction} one @returns {Suspect} */
 function described({ position, tables, inserts, updates, deletes, statements, size_bytes }) {
@@ -35,9 +20,10 @@ function described({ position, tables, inserts, updates, deletes, statements, si
   return { position, sql, isChange: true };
 }
 
-/** `fields` gives the start, the stop and the skips of a StartApply, and throws if one is wrong.
- * @param {Fields} log @param {{range: Range}} meta @param {string[]} rules */
-export function binlogPoints(log, { range }, rules) {
+/** `fields` gives the start, the stop and the skips of a StartApply, and throws if one is wrong. `describe`
+ * says what a transaction did that was picked from the list.
+ * @param {Fields} log @param {{range: Range}} meta @param {string[]} rules @param {Choices} choices */
+export function binlogPoints(log, { range }, rules, { scope, onstop, onstart }) {
   /** @type {Inspection | undefined} */
   let found;
   /** Newest first. @type {Suspect[]} */
@@ -45,35 +31,32 @@ export function binlogPoints(log, { range }, rules) {
   /** By name, and kept from one search to the next. @type {Map<string, Position>} */
   const seen = new Map();
   /** @type {Set<string>} */
-  const skipped = new Set();
+  const skipped = new Set(recall(`skips ${scope}`));
   let [step, search] = [new AbortController().signal, new AbortController()];
 
   const name = newId();
   const [atEnd, upTo, before] = [true, false, false].map((checked) => h("input", { type: "radio", name, checked }));
-  const from = input({ required: true, placeholder: "backups/night.sql.gz" });
-  const typed = input({ placeholder: "2026-12-20T14:30:00Z" });
+  const from = input({ required: true, placeholder: "backups/night.sql.gz", "data-field": "from from_backup" });
+  const typed = input({ placeholder: "2026-12-20T14:30:00Z", "data-field": "until before" });
   const tables = input({ value: rules.join(" "), placeholder: "shop.orders" });
   const [since, until] = [input({ placeholder: "2026-12-20T14:00:00Z" }), input()];
+  const save = keep(`stop ${scope}`, { atEnd, upTo, before, from, typed, since, until });
   const line = scrubber(range, (text) => {
     [typed.value, upTo.checked] = [text, true];
-    update();
+    stopChanged();
   });
   const [summary, reading, outcome] = [h("div"), h("div"), h("p", { role: "status" })];
   const entry = field("Time, GTID or FILE:POSITION", typed);
 
-  function start() {
-    const [text, exact] = [from.value.trim(), exactly(from.value.trim())];
-    return exact ? { from: exact } : { from_backup: text.startsWith("/") ? `file://${encodeURI(text)}` : text };
-  }
+  const start = () => startOf(from.value.trim());
+  /** @type {() => Fields | undefined} */
+  const stop = () => (atEnd.checked ? undefined : binlogPoint(typed.value.trim()));
 
-  /** @returns {Fields | undefined} */
-  function stop() {
-    if (atEnd.checked) return undefined;
-    const text = typed.value.trim();
-    if (exactly(text)) return exactly(text);
-    if (parseTime(text) === undefined)
-      throw new Error("Give a GTID, FILE:POSITION, or a time with its zone, such as 2026-12-20T14:30:00Z.");
-    return { time: time(text) };
+  function stopChanged() {
+    save();
+    onstop();
+    update();
+    if (found) listed.refresh();
   }
 
   function update() {
@@ -98,13 +81,15 @@ export function binlogPoints(log, { range }, rules) {
     patch(summary, facts([["Log", `${found?.writers[0] ?? ""} binlogs`], ...pairs], "figures"));
   }
 
-  for (const control of [atEnd, upTo, before, typed]) control.addEventListener("input", update);
+  for (const control of [atEnd, upTo, before, typed]) control.addEventListener("input", stopChanged);
+  from.addEventListener("input", onstart);
 
   /** @param {Suspect} suspect */
   function row(suspect) {
     const value = transaction(suspect.position);
     const skip = { type: "button", name: "skip", value, "aria-pressed": String(skipped.has(value)) };
-    const buttons = [h("button", { type: "button", value }, "Stop just before this"), h("button", skip, "Skip")];
+    const stops = { type: "button", value, "aria-pressed": String(before.checked && typed.value.trim() === value) };
+    const buttons = [h("button", stops, "Stop just before this"), h("button", skip, "Skip")];
     return [committed(suspect), statement(suspect.sql), h("span", { class: "choices" }, buttons)];
   }
   /** @param {Suspect[]} some */
@@ -123,8 +108,14 @@ export function binlogPoints(log, { range }, rules) {
   listed.element.className = "framed";
   listed.element.addEventListener("click", ({ target }) => {
     if (!(target instanceof HTMLButtonElement && target.value)) return;
-    if (target.name !== "skip") [typed.value, before.checked] = [target.value, true];
-    else if (!skipped.delete(target.value)) skipped.add(target.value);
+    const picked = suspects.find(({ position }) => transaction(position) === target.value);
+    remember(`picked ${scope}`, { ...recall(`picked ${scope}`), [target.value]: picked?.sql });
+    if (target.name !== "skip") {
+      [typed.value, before.checked] = [target.value, true];
+      return stopChanged();
+    }
+    if (!skipped.delete(target.value)) skipped.add(target.value);
+    remember(`skips ${scope}`, [...skipped]);
     update();
     listed.refresh();
   });
@@ -135,7 +126,7 @@ export function binlogPoints(log, { range }, rules) {
     const signal = AbortSignal.any([step, search.signal]);
     fill(reading, h("p", { class: "muted" }, "Reading the log. You need not wait for this."));
     try {
-      const [first, last] = [since, until].map(({ value }) => (value.trim() ? time(value.trim()) : undefined));
+      const [first, last] = [since, until].map(({ value }) => (value.trim() ? timeOf(value.trim()) : undefined));
       const filter = tables.value.split(/\s+/).filter(Boolean);
       const request = { ...log, ...start(), filter, since: first, until: last };
       found = /** @type {Inspection} */ (await call("Inspect", request, signal));
@@ -167,6 +158,7 @@ export function binlogPoints(log, { range }, rules) {
     read();
   };
 
+  from.addEventListener("keydown", onkeydown);
   update();
   const hint = "The backup that it was restored from (a URI, or STORAGE/PATH), a GTID set, or FILE:POSITION.";
   const choices = h(
@@ -200,6 +192,8 @@ export function binlogPoints(log, { range }, rules) {
       [before.checked ? "before" : "until"]: stop(),
       skip_gtids: [...skipped].map(exactly),
     }),
+    /** @type {(position: Fields) => string | undefined} */
+    describe: (position) => recall(`picked ${scope}`)?.[transaction(position)],
     /** @param {AbortSignal} signal */
     inspect(signal) {
       step = signal;

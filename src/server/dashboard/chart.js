@@ -4,7 +4,7 @@ import { h, svg } from "./dom.js";
 import { bytes, compact, duration } from "./format.js";
 
 /** @import {Job} from "./types.js" */
-/** @typedef {{seconds: number, phase: string, applied: number, rate: number, memory: number}} Sample */
+/** @typedef {{seconds: number, attempt: number, phase: string, applied: number, rate: number, memory: number}} Sample */
 
 export const KEPT_SECONDS = 600;
 const GAP_SECONDS = 0.4;
@@ -20,11 +20,13 @@ export class History {
     const seconds = performance.now() / 1000;
     if (job.state !== "running" || seconds - (this.samples.at(-1)?.seconds ?? -Infinity) < GAP_SECONDS) return;
     // The daemon's rate is the mean of the whole phase, which would hide a stall.
+    const { attempts: attempt, phase } = job;
+    this.samples = this.samples.filter((old) => old.seconds > seconds - KEPT_SECONDS && old.attempt === attempt);
     const base = this.samples.find((old) => old.phase === "writing" && old.seconds > seconds - WINDOW_SECONDS);
-    const recent = job.phase === "writing" && base && job.applied_rows >= base.applied;
-    const rate = recent ? (job.applied_rows - base.applied) / (seconds - base.seconds) : job.rows_per_second;
-    this.samples = this.samples.filter((old) => old.seconds > seconds - KEPT_SECONDS);
-    this.samples.push({ seconds, phase: job.phase, applied: job.applied_rows, rate, memory: job.quota_used_bytes });
+    const written = base ? Math.max(job.applied_rows - base.applied, 0) / (seconds - base.seconds) : 0;
+    // Reading is many times faster than writing, and would flatten it.
+    const rate = phase === "writing" ? written : job.mode === "apply" ? 0 : job.rows_per_second;
+    this.samples.push({ seconds, attempt, phase, applied: job.applied_rows, rate, memory: job.quota_used_bytes });
   }
 
   throughput() {

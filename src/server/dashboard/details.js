@@ -65,12 +65,12 @@ function tableList(job_id, signal, shares) {
   });
 }
 
-/** @param {Ddl[]} ddls */
-function ddlTable(ddls) {
+/** @type {(ddls: Ddl[], hasEnded: boolean) => HTMLElement} */
+function ddlTable(ddls, hasEnded) {
   const rows = ddls.map((ddl) => [
     committed(ddl),
     [statement(ddl.sql), (ddl.rewrites ?? []).map((rewrite) => h("small", {}, `Rewritten: ${rewrite}`))],
-    badge(ddl.outcome ?? "pending"),
+    badge(ddl.after_stop ? "after the stop" : ddl.outcome === "pending" && hasEnded ? "not run" : (ddl.outcome ?? "")),
   ]);
   return rows.length ? table(["Committed", "Statement", "Outcome"], rows) : empty("No DDLs.");
 }
@@ -134,7 +134,7 @@ export function details(job_id, signal, shares) {
   const tables = tableList(job_id, signal, shares);
   tables.element.addEventListener("click", shares.onclick);
   const ddls = pager("Find a statement", (query, token) =>
-    slice(matching(report?.ddls ?? [], query), token, PAGE, ddlTable),
+    slice(matching(report?.ddls ?? [], query), token, PAGE, (some) => ddlTable(some, !!job && !isActive(job))),
   );
   const [warnings, request] = [h("div", { class: "padded stack tight" }), h("div", { class: "padded" })];
   const [text, extent] = [h("pre", { tabindex: 0 }), h("span", { class: "muted" })];

@@ -1,30 +1,32 @@
 // The live page of one job, with the actions that its state and the caller's role allow.
 
-import { call, isActive, sleep, watch } from "./api.js";
+import { call, isActive, watch } from "./api.js";
 import { History } from "./chart.js";
 import { details } from "./details.js";
 import { fill, h, patch } from "./dom.js";
-import { clock, counted, millis, moment, targetName, words } from "./format.js";
+import { moment, targetName, words } from "./format.js";
+import { ask, form } from "./forms.js";
 import { MOST_REPLICAS } from "./places.js";
-import { problem } from "./problem.js";
+import { answered, problem } from "./problem.js";
 import { MODES, busiestTables, progress, rejoining, verdict } from "./progress.js";
 import { shares } from "./shares.js";
+import { sealNotices, targetNotice, targetRemedies, watchTarget } from "./target.js";
 import { timeline } from "./timeline.js";
 import {
   actions,
-  ask,
   badge,
   button,
   failure,
   field,
-  form,
   input,
   notice,
   submitButton,
   typedConfirmation,
 } from "./widgets.js";
 
-/** @import {Context, Fields, Job, Seal} from "./types.js" */
+/** @import {Child} from "./dom.js" */
+/** @import {Look} from "./target.js" */
+/** @import {Context, Fields, Job} from "./types.js" */
 
 /** @type {Record<string, string>} */
 const ENDINGS = {
@@ -37,42 +39,32 @@ const ENDINGS = {
 const TIMELINE_NOTE =
   "The line is the log's time. It fills as far as every table is written, so it may move only at the end.";
 
-/** How many of the newest jobs are searched for a later one on the same target, and how often. */
-const [RECENT_JOBS, RECENT_EVERY_MS] = [100, 5000];
-
-/** @type {(job: Job, recent: Job[]) => Job | undefined} */
-function laterWriter({ job_id, target, end_time }, recent) {
-  const lastRan = (/** @type {Job} */ other) => (other.end_time ? millis(other.end_time) : Number.MAX_SAFE_INTEGER);
-  const wrote = (/** @type {Job} */ other) =>
-    other.mode === "apply" && ["partial", "consistent"].includes(other.target_state);
-  return recent
-    .filter((other) => other.job_id !== job_id && other.target === target && wrote(other))
-    .filter((other) => end_time !== undefined && lastRan(other) > millis(end_time))
-    .sort((one, other) => lastRan(other) - lastRan(one))
-    .at(0);
+/** What a job says of its target stands only while the target's ledger agrees. @type {(job: Job, look?: Look) => Child} */
+function targetState(job, look) {
+  const hasWritten = job.mode === "apply" && ["consistent", "partial"].includes(job.target_state);
+  if (isActive(job)) return verdict(job);
+  if (!look) return hasWritten ? notice("", "Asking the target for its state.") : verdict(job);
+  if (!hasWritten) return [verdict(job), (look instanceof Error || look.state !== "empty") && targetNotice(look)];
+  const then = `This job left it ${job.target_state === "partial" ? "partly written" : "consistent"} at the time.`;
+  if (look instanceof Error) return [targetNotice(look), notice("", then)];
+  const own = look.writers.find((writer) => writer.job_id === job.job_id);
+  if (own?.state === job.target_state && look.state === own.state) return verdict(job);
+  if (look.state === "empty") {
+    const why = "The target has been restored since, or its ledger cleared, or the job ran without one.";
+    return notice("warn", "The target's ledger does not know this job.", `${why} ${then}`);
+  }
+  const isIdle = job.state === "succeeded" && !job.rows_written && !job.report?.ddls.some((ddl) => ddl.outcome === "applied");
+  return [targetNotice(look), notice("", isIdle ? "This job found nothing to write." : then)];
 }
 
-/** @param {Job} later */
-const overtaken = ({ job_id, target_state }) =>
-  notice(
-    "warn",
-    "A later job has written to this target.",
-    h("a", { href: `#/jobs/${job_id}` }, job_id),
-    ` shows it as ${target_state}. Go by that job, not by this one.`,
-  );
-
-/** @param {Seal} seal */
-const sealNotices = ({ sealed_by, seal_time, reason, unfinished_tables }) => [
-  notice("", "The target was sealed.", `By ${sealed_by} at ${clock(seal_time)}. ${reason}`),
-  unfinished_tables > 0 &&
-    notice("bad", "Do not promote it.", `A later job had left ${counted(unfinished_tables, "table")} unfinished.`),
-];
-
-/** @type {(job: Job, canSpread: boolean, act: (method: string, fields: Fields) => Promise<void>) => HTMLElement} */
-function resumeForm(job, canSpread, act) {
-  const fault = job.error && job.state !== "cancelled" ? problem(job.error, "Resume") : undefined;
-  const [memory, rate] = [input({ placeholder: "512MiB" }), input({ type: "number", min: 0 })];
-  const replicas = input({ type: "number", min: 1, max: MOST_REPLICAS });
+/** @type {(context: Context, job: Job, act: (method: string, fields: Fields) => Promise<void>) => HTMLElement} */
+function resumeForm({ daemon: { can_spread: canSpread, storages }, signal }, job, act) {
+  const named = storages.some(({ name }) => name === job.storage) ? `/${job.storage}` : "";
+  const others = { ...targetRemedies(signal, job.job_id, job.target), Inspect: () => (location.hash = `#/new${named}`) };
+  const fault = job.error && job.state !== "cancelled" ? problem(job.error, { ticks: ["Resume"], others }) : undefined;
+  const memory = input({ placeholder: "512MiB", "data-field": "memory_limit" });
+  const rate = input({ type: "number", min: 0 });
+  const replicas = input({ type: "number", min: 1, max: MOST_REPLICAS, "data-field": "replicas" });
   const limits = h(
     "details",
     {},
@@ -86,13 +78,10 @@ function resumeForm(job, canSpread, act) {
     ),
   );
   const rows = () => (rate.value ? rate.valueAsNumber : undefined);
-  const submit = () =>
-    act("Resume", {
-      ...fault?.chosen(),
-      memory_limit: memory.value.trim(),
-      max_rows_per_second: rows(),
-      replicas: replicas.valueAsNumber || undefined,
-    });
+  const submit = () => {
+    const own = { memory_limit: memory.value.trim(), max_rows_per_second: rows(), replicas: replicas.valueAsNumber || undefined };
+    return act("Resume", answered(own, fault?.picked() ?? []));
+  };
   return form(submit, fault?.element, limits, actions(submitButton("Resume")));
 }
 
@@ -102,7 +91,8 @@ export function jobPage({ daemon, signal }, job_id) {
   const operates = daemon.role === "operator";
   const title = h("h1", {}, job_id);
   const [state, route, buttons] = [h("span", { role: "status" }), h("p", { class: "muted" }), actions()];
-  const [target, sealed, ending] = [h("div", { role: "status" }), h("div", { role: "status" }), h("div")];
+  const status = () => h("div", { role: "status", class: "stack" });
+  const [target, sealed, ending] = [status(), status(), h("div")];
   const [course, line, charts] = [h("div", { class: "stack" }), h("div"), h("div", { class: "charts" })];
   const holders = shares({ daemon, signal }, job_id);
   const [history, tabs, onward] = [new History(), details(job_id, signal, holders), h("div")];
@@ -122,20 +112,18 @@ export function jobPage({ daemon, signal }, job_id) {
   let watching = new AbortController();
   /** @type {Job | undefined} */
   let shown;
-  /** @type {Job | undefined} */
-  let later;
-  /** What Seal answered to this page, which counts even if the daemon could not store it.
-   * @type {Seal | undefined} */
-  let answered;
+  /** @type {Look | undefined} */
+  let look;
+  let looking = new AbortController();
 
-  async function lookForLaterJobs() {
-    for (; !signal.aborted; await sleep(shown ? RECENT_EVERY_MS : 50)) {
-      if (shown?.target_state !== "consistent" || document.hidden) continue;
-      // A failed look is tried again, and the banner tells of an outage.
-      const page = await call("ListJobs", { page_size: RECENT_JOBS }, signal).catch(() => undefined);
-      if (page) later = laterWriter(shown, page.jobs) ?? later;
-      show(shown);
-    }
+  /** What the target said before an action, or before the job moved on, is no answer to what it is now. */
+  function askTarget() {
+    looking.abort();
+    [looking, look] = [new AbortController(), undefined];
+    watchTarget({ job_id }, AbortSignal.any([signal, looking.signal]), (next) => {
+      look = next;
+      if (shown) show(shown);
+    });
   }
 
   /** Starts afresh, so that no snapshot from before an action can arrive after its answer. */
@@ -172,7 +160,8 @@ export function jobPage({ daemon, signal }, job_id) {
       "A seal stops every Redoubt job on this target and refuses later ones. It does not stop TiCDC or replication.",
     );
     ask(signal, `Seal ${targetName(job.target)}?`, [effect, field("Reason", reason), typed], go, async () => {
-      answered = await call("Seal", { job_id, reason: reason.value });
+      await call("Seal", { job_id, reason: reason.value });
+      askTarget();
       show(shown ?? job);
     });
   }
@@ -182,12 +171,11 @@ export function jobPage({ daemon, signal }, job_id) {
     const hadFocus = [buttons, ending].some((part) => part.contains(document.activeElement));
     const recovered = job.state === "succeeded" && job.mode === "apply";
     const cancels = isActive(job) && button("Cancel job", () => cancel(job));
-    // The seal may have been lifted since, and to repeat it does no harm.
-    const seals = recovered && button(job.seal ? "Seal again" : "Seal target", () => seal(job));
+    const seals = recovered && button("Seal target", () => seal(job));
     fill(buttons, operates && [cancels, seals]);
     const heading = ENDINGS[job.state];
     const content =
-      heading && (operates ? resumeForm(job, daemon.can_spread, act) : job.error && problem(job.error).element);
+      heading && (operates ? resumeForm({ daemon, signal }, job, act) : job.error && problem(job.error).element);
     fill(ending, heading && h("section", { class: `card stack ending ${job.state}` }, h("h2", {}, heading), content));
     if (hadFocus) title.focus();
   }
@@ -198,8 +186,10 @@ export function jobPage({ daemon, signal }, job_id) {
     shown = job;
     body.hidden = false;
     document.title = `${words(job.state)} · ${job_id} · Redoubt`;
-    const now = isActive(job) ? "active" : `${job.state} ${job.attempts} ${!!job.seal}`;
+    const now = isActive(job) ? "active" : `${job.state} ${job.attempts}`;
     if (now !== stage) offerActions(job);
+    if (now !== stage && !isActive(job)) askTarget();
+    if (isActive(job)) looking.abort();
     stage = now;
     history.record(job);
     holders.show(job);
@@ -208,10 +198,9 @@ export function jobPage({ daemon, signal }, job_id) {
     const [from, to, owner] = [job.storage, job.target, job.owner].map((name) => h("code", {}, name));
     const isOwned = job.state === "running" && job.owner;
     patch(route, `${MODES[job.mode] ?? "Job"} from `, from, " to ", to, isOwned && [", owned by ", owner]);
-    const lastSeal = answered ?? job.seal;
-    // After another job's writes, what this one left behind is no longer the state of the target.
-    patch(target, later ? overtaken(later) : !lastSeal?.unfinished_tables && verdict(job));
-    patch(sealed, lastSeal && sealNotices(lastSeal));
+    const lastSeal = look instanceof Error ? job.seal : look?.seal;
+    patch(target, targetState(job, look));
+    patch(sealed, lastSeal && !isActive(job) && sealNotices(lastSeal));
     patch(course, progress(job));
     const { range, stop, checkpoint } = job;
     const [ends, done] = [range?.checkpoint.file ? ["Start", "Stop"] : undefined, checkpoint ?? {}];
@@ -219,8 +208,9 @@ export function jobPage({ daemon, signal }, job_id) {
     const fills = job.mode === "apply" && job.state === "running";
     patch(line, drawn, drawn && fills && h("small", {}, TIMELINE_NOTE));
     patch(onward, rejoining(job));
-    const cards = history.samples.length > 1 ? [history.throughput(), history.memory(job.quota_limit_bytes)] : [];
-    const busiest = cards.length && job.state === "running" && job.mode === "apply" ? [busiestTables(job)] : [];
+    const isCharted = job.state === "running" && history.samples.length > 1;
+    const cards = isCharted ? [history.throughput(), history.memory(job.quota_limit_bytes)] : [];
+    const busiest = isCharted && job.mode === "apply" ? [busiestTables(job)] : [];
     patch(
       charts,
       [...cards, ...busiest].map((card) => h("section", { class: "card stack tight" }, ...card)),
@@ -229,7 +219,6 @@ export function jobPage({ daemon, signal }, job_id) {
 
   signal.addEventListener("abort", () => watching.abort());
   follow();
-  lookForLaterJobs();
   return [
     h("div", { class: "heading" }, h("div", {}, h("div", { class: "title" }, title, state), route), buttons),
     body,

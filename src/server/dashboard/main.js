@@ -2,14 +2,16 @@
 
 import { UNAUTHENTICATED, call, hasCode, isStoreAway, sleep, token } from "./api.js";
 import { fill, h, patch } from "./dom.js";
+import { forgetDraft } from "./draft.js";
 import { bytes } from "./format.js";
+import { form } from "./forms.js";
 import { jobPage } from "./job.js";
 import { jobsPage } from "./jobs.js";
 import { relayPage } from "./relay.js";
 import { newRelayPage, relaysPage } from "./relays.js";
 import { replicasPage } from "./replicas.js";
 import { startPage } from "./start.js";
-import { actions, field, form, input, submitButton } from "./widgets.js";
+import { actions, field, input, submitButton } from "./widgets.js";
 
 /** @import {Daemon} from "./types.js" */
 
@@ -113,6 +115,7 @@ addEventListener("hashchange", async () => {
 });
 find("#sign-out").addEventListener("click", () => {
   token.forget();
+  forgetDraft();
   location.reload();
 });
 for (;;) {

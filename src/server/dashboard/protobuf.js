@@ -7,7 +7,7 @@
 /** @typedef {{name: string, number: number, type: number, label?: number,
  *   type_name?: string, proto3_optional?: boolean}} Field */
 
-const [DOUBLE, INT32, BOOL, STRING, MESSAGE, ENUM] = [1, 5, 8, 9, 11, 14];
+const [DOUBLE, INT32, BOOL, STRING, MESSAGE, BYTES, ENUM] = [1, 5, 8, 9, 11, 12, 14];
 const [VARINT, FIXED64, DELIMITED] = [0, 1, 2];
 const REPEATED = 3;
 
@@ -36,6 +36,9 @@ const messages = /** @type {Record<string, Field[]>} */ ({
   ],
   Enum: [many(2, "values", "Value"), one(1, "name", STRING)],
   Value: [one(1, "name", STRING), one(2, "number", INT32)],
+  // What a failed call has in its trailers.
+  Status: [many(3, "details", "Any")],
+  Any: [one(1, "type_url", STRING), one(2, "value", BYTES)],
 });
 /** @type {Record<string, string[]>} */
 const enums = {};
@@ -57,7 +60,7 @@ export function learn(descriptors) {
 }
 
 /** @type {(type: string, name: string) => Field | undefined} */
-export const fieldOf = (type, name) => messages[type].find((field) => field.name === name);
+const fieldOf = (type, name) => messages[type].find((field) => field.name === name);
 
 /** A map's entries are the only nested messages of the API. @param {Field} field */
 const isMap = (field) => /^\.redoubt\.v1\.\w+\.\w+Entry$/.test(field.type_name ?? "");
@@ -112,7 +115,7 @@ function interpret({ name, type, type_name = "" }, raw) {
     return type === BOOL ? raw !== 0n : name === "tso" ? raw : Number(raw);
   }
   if (type === DOUBLE) return new DataView(raw.buffer, raw.byteOffset).getFloat64(0, true);
-  return type === MESSAGE ? decode(type_name, raw) : utf8.decode(raw);
+  return type === MESSAGE ? decode(type_name, raw) : type === BYTES ? raw : utf8.decode(raw);
 }
 
 /** @param {bigint | number | string | boolean} number */

@@ -3,16 +3,21 @@
 import { call } from "./api.js";
 import { h } from "./dom.js";
 import { bytes, counted } from "./format.js";
+import { ask } from "./forms.js";
+import { timeOf } from "./positions.js";
+import { answered } from "./problem.js";
 import { sourcePicker, startPicker } from "./relays.js";
-import { ask, button, choice, field, input, notice, submitButton, typedConfirmation } from "./widgets.js";
+import { button, choice, field, input, notice, submitButton, typedConfirmation } from "./widgets.js";
 
 /** @import {Child} from "./dom.js" */
-/** @import {Context, Fields, Relay} from "./types.js" */
+/** @import {Answer, Context, Fields, Relay, Remedy} from "./types.js" */
 
 const UNCOPIED = "Nothing is copied until it is resumed, and the source may purge its binlogs meanwhile.";
 
-/** `done` is given the relay as an operation left it, and what there is to say of it.
- * @type {(context: Context, relay: Relay, done: (relay: Relay, said?: Child) => void) => Child} */
+/** `done` is given the relay as an operation left it, and what there is to say of it. `remedies` open the
+ * same dialogs as the `controls`, with a remedy's fields filled in.
+ * @type {(context: Context, relay: Relay, done: (relay: Relay, said?: Child) => void) =>
+ *   {controls: Child, remedies: Record<string, (remedy: Remedy) => void>}} */
 export function operations({ daemon, signal }, relay, done) {
   const { relay_id } = relay;
   /** @type {(method: string, fields?: Fields) => Promise<any>} */
@@ -28,19 +33,25 @@ export function operations({ daemon, signal }, relay, done) {
     ask(signal, `Resume ${relay_id}?`, effect, submitButton("Resume the relay"), () => send("ResumeRelay").then(done));
   }
 
-  function reload() {
+  /** @param {Remedy} [remedy] */
+  function reload(remedy) {
     const source = sourcePicker(daemon);
     const other = h("fieldset", { hidden: true, disabled: true }, source.element);
     const moves = h("input", { type: "checkbox" });
     moves.addEventListener("change", () => (other.hidden = other.disabled = !moves.checked));
     const effect = h("p", {}, "The relay reads its secrets again and connects anew.");
-    const body = [effect, choice(moves, "Change the source", "As after a failover."), other];
-    const submit = async () => done(await send("ReloadRelay", moves.checked ? source.request() : {}));
-    ask(signal, `Reload ${relay_id}?`, body, submitButton("Reload the relay"), submit);
+    const settings = relaySettings(relay, remedy);
+    const body = [effect, choice(moves, "Change the source", "As after a failover."), other, settings.elements];
+    const submit = async () => done(await send("ReloadRelay", { ...settings.changes(), ...(moves.checked && source.request()) }));
+    ask(signal, `Reload ${relay_id}?`, body.flat(), submitButton("Reload the relay"), submit);
+    if (remedy?.input === "source_uri") moves.click();
+    else settings.focus();
   }
 
-  function migrate() {
-    const [start, [typed, go]] = [startPicker("Begin at"), typedConfirmation(relay_id, "Migrate the relay")];
+  /** @param {Remedy} [remedy] */
+  function migrate(remedy) {
+    const start = startPicker("Begin at", remedy && JSON.parse(remedy.json).start);
+    const [typed, go] = typedConfirmation(relay_id, "Migrate the relay");
     const effect = h(
       "p",
       {},
@@ -55,7 +66,7 @@ export function operations({ daemon, signal }, relay, done) {
   }
 
   function purge() {
-    const [limit, [typed, go]] = [input(), typedConfirmation(relay_id, "Remove the files")];
+    const [limit, [typed, go]] = [input({ "data-field": "before before_file" }), typedConfirmation(relay_id, "Remove the files")];
     const hint = "A time such as 2026-12-01T00:00:00Z, or a file's name. If empty, all but the newest file.";
     const loss = relay.archive
       ? "What the archive lacks stays."
@@ -65,8 +76,9 @@ export function operations({ daemon, signal }, relay, done) {
       field("Before", limit, hint),
       typed,
     ];
-    ask(signal, `Purge ${relay_id}?`, body, go, async () => {
-      const { relay, files_total, size_bytes, kept } = await send("PurgeRelay", purgeLimit(limit.value.trim()));
+    ask(signal, `Purge ${relay_id}?`, body, go, async (answers) => {
+      const request = answered(purgeLimit(limit.value.trim()), answers);
+      const { relay, files_total, size_bytes, kept } = await send("PurgeRelay", request);
       done(
         relay,
         notice("", `Removed ${counted(files_total, "file")}, ${bytes(size_bytes)}.`, kept && `Kept: ${kept}`),
@@ -83,26 +95,51 @@ export function operations({ daemon, signal }, relay, done) {
   function forget() {
     const [typed, go] = typedConfirmation(relay_id, "Forget the relay");
     const effect = h("p", {}, "It leaves the daemon's list. Its files stay in ", h("code", {}, relay.dir), ".");
-    const submit = () => send("StopRelay", { forget: true }).then(() => (location.hash = "#/relays"));
+    /** @param {Answer[]} answers */
+    const submit = (answers) => send("StopRelay", answered({ forget: true }, answers)).then(() => (location.hash = "#/relays"));
     ask(signal, `Forget ${relay_id}?`, [effect, typed], go, submit);
   }
 
-  return [
+  const controls = [
     relay.stage === "running" ? button("Pause", pause) : button("Resume", resume),
-    button("Reload", reload),
-    relay.stage !== "running" && button("Migrate", migrate),
+    button("Reload", () => reload()),
+    relay.stage !== "running" && button("Migrate", () => migrate()),
     button("Purge", purge),
     relay.stage !== "stopped" ? button("Stop", stop) : !relay.declared && button("Forget", forget),
   ];
+  return { controls, remedies: { ReloadRelay: reload, MigrateRelay: migrate, PurgeRelay: purge } };
+}
+
+/** The fields of a reload, as the relay has them or a remedy wants them. Only those that change are sent, since an
+ * archive is shown without its credentials.
+ * @param {Relay} relay @param {Remedy} [remedy] */
+function relaySettings({ archive, keep, min_free, fill_gaps }, remedy) {
+  const wanted = JSON.parse(remedy?.json ?? "{}");
+  const settings = [
+    ["archive", "Archive", archive?.storage ?? ""],
+    ["keep", "Keep local files for", keep],
+    ["keep_archived", "Keep archived files for", archive?.keep ?? ""],
+    ["min_free", "Keep free on the disk", min_free],
+  ].map(([name, label, now]) => ({ name, label, now, text: input({ value: wanted[name] ?? now, "data-field": name }) }));
+  const fillGaps = h("input", { type: "checkbox", checked: wanted.fill_gaps ?? fill_gaps });
+  const changed = () => settings.filter(({ now, text }) => text.value.trim() !== now);
+  const fields = settings.map(({ label, text }) => field(label, text));
+  return {
+    elements: [
+      h("div", { class: "columns" }, fields),
+      choice(fillGaps, "Go on past purged transactions", "They are recorded as a gap."),
+    ],
+    changes: () => ({
+      ...Object.fromEntries(changed().map(({ name, text }) => [name, text.value.trim()])),
+      fill_gaps: fillGaps.checked,
+    }),
+    focus: () => settings.find(({ name }) => name === remedy?.input)?.text.select(),
+  };
 }
 
 /** @param {string} text */
 function purgeLimit(text) {
   if (!text) return { inactive: true };
   if (/\.\d+$/.test(text) && !text.includes(":")) return { before_file: text };
-  const time = /^(\d{4}-\d\d-\d\d)T\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:\d\d)$/.exec(text);
-  // A browser takes February 30 for a day in March.
-  if (!time || Number.isNaN(Date.parse(text)) || !new Date(time[1]).toISOString().startsWith(time[1]))
-    throw new Error("Give a time with its zone, such as 2026-12-01T00:00:00Z, or a file such as bin.000007.");
-  return { before: { seconds: Math.floor(Date.parse(text) / 1000) } };
+  return { before: timeOf(text, "a file such as bin.000007, or ") };
 }

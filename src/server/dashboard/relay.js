@@ -6,7 +6,7 @@ import { fill, h, patch } from "./dom.js";
 import { bytes, clock, count, counted, duration } from "./format.js";
 import { problem } from "./problem.js";
 import { operations } from "./relay-actions.js";
-import { behind, gapsNote, lag, stageBadge } from "./relays.js";
+import { behind, gapsNote, lag, nothing, stageBadge } from "./relays.js";
 import { actions, facts, failure, notice, table } from "./widgets.js";
 
 /** @import {Child} from "./dom.js" */
@@ -21,12 +21,17 @@ const moment = (time) => h("strong", { class: "whole" }, clock(time));
 /** @type {(title: string, ...body: Child[]) => HTMLElement} */
 const card = (title, ...body) => h("section", { class: "card stack tight" }, h("h2", {}, title), ...body);
 
+/** @param {NonNullable<Relay["retry"]>} retry */
+const nextAttempt = ({ attempts, next_attempt_time }) =>
+  `After ${counted(attempts, "attempt")}, the next is at ${clock(next_attempt_time)}.`;
+
 /** What needs attention although the relay is not paused by it. @param {Relay} relay */
-function warnings({ retry, archive, pinned_by }) {
+function warnings({ retry, archive, pinned_by, obstacle }) {
   const jobs = pinned_by.flatMap((id, at) => [at > 0 && ", ", h("a", { href: `#/jobs/${id}` }, id)]);
   return [
-    retry && notice("warn", `The source is out of reach, after ${counted(retry.attempts, "attempt")}.`, retry.reason),
+    retry && notice("bad", "Nothing is being copied.", `${retry.reason}. `, nextAttempt(retry)),
     archive?.fault && notice("warn", "Uploads to the archive are failing.", archive.fault),
+    obstacle && notice("warn", "The range starts after the oldest file:", `${obstacle}.`),
     jobs.length > 0 && notice("", "No file is removed while these jobs are unfinished:", jobs),
   ];
 }
@@ -45,7 +50,7 @@ function summary(relay) {
       ],
       "figures",
     ),
-    facts([["Recoverable", range ? [...range, gapsNote(relay)] : "Nothing yet"]]),
+    facts([["Recoverable", range ? [...range, gapsNote(relay)] : nothing(relay)]]),
   ];
 }
 
@@ -92,7 +97,7 @@ function sides(relay) {
 
 /** @param {Relay} relay */
 function gapsCard({ gaps, gaps_total }) {
-  const rows = gaps.map((gap) => [code(gap.sub_directory), gap.reason, code(gap.missing_gtids) || "Unknown"]);
+  const rows = gaps.map((gap) => [code(gap.sub_directory), gap.reason, code(gap.missing) || "No GTIDs tell"]);
   const shown = gaps_total > gaps.length ? ` These are the newest ${count(gaps.length)}.` : "";
   const note = h("p", { class: "muted" }, `A recovery stops at a gap.${shown}`);
   const heading = h("div", { class: "padded" }, h("h2", {}, "Gaps"), note);
@@ -131,19 +136,24 @@ export function relayPage(context, relay_id) {
 
   /** Controls are rebuilt only when what they offer changes, so that the keyboard keeps its place. @param {Relay} relay */
   function offer(relay) {
-    const now = JSON.stringify([relay.stage, relay.source, !relay.archive, !relay.position]);
-    if (now === offered || daemon.role !== "operator") return;
+    const { stage, source, archive, keep, min_free, fill_gaps, error } = relay;
+    const [isReadable, operates] = [!!relay.position && !relay.unreadable, daemon.role === "operator"];
+    const now = JSON.stringify([stage, source, archive?.storage, archive?.keep, keep, min_free, fill_gaps, error, isReadable]);
+    if (now === offered) return;
     offered = now;
     const hadFocus = buttons.contains(document.activeElement);
     const recover = h("a", { class: "button primary", href: `#/new/${relay.storage}` }, "Recover from it");
-    const controls = operations(context, relay, (after, news) => {
+    const { controls, remedies } = operations(context, relay, (after, news) => {
       operated++;
       fill(said, news);
       show(after);
       // The dialog is about to close, and the button that opened it may be gone.
       setTimeout(() => document.activeElement === document.body && title.focus());
     });
-    fill(buttons, controls, relay.position && recover);
+    fill(buttons, operates && controls, operates && isReadable && recover);
+    const heading = h("h2", {}, stage === "running" ? "An error has stopped the copying" : "An error paused the relay");
+    const explained = error && problem(error, { others: operates ? remedies : {} }).element;
+    fill(fault, explained && h("section", { class: "card stack ending failed" }, heading, explained));
     if (hadFocus) title.focus();
   }
 
@@ -157,11 +167,6 @@ export function relayPage(context, relay_id) {
     offer(relay);
     patch(stage, stageBadge(relay));
     patch(route, "Relay from ", code(relay.source), ", which jobs read as ", code(relay.storage));
-    const heading = h("h2", {}, "An error paused the relay");
-    patch(
-      fault,
-      relay.error && h("section", { class: "card stack ending failed" }, heading, problem(relay.error).element),
-    );
     patch(notes, warnings(relay));
     patch(figures, summary(relay));
     patch(

@@ -3,15 +3,18 @@
 import { call, sleep } from "./api.js";
 import { h, patch } from "./dom.js";
 import { bytes, clock, counted, duration, targetName, words } from "./format.js";
+import { form } from "./forms.js";
 import { empty } from "./pager.js";
 import { picker, withPassword } from "./places.js";
-import { actions, badge, choice, failure, field, form, input, notice, submitButton, table } from "./widgets.js";
+import { actions, badge, choice, failure, field, input, notice, submitButton, table } from "./widgets.js";
 
 /** @import {Context, Daemon, Fields, Relay} from "./types.js" */
 
-/** A relay that its error has paused must not look like one that was paused on purpose. @param {Relay} relay */
-export const stageBadge = ({ stage, error }) =>
-  stage === "paused" && error ? h("span", { class: "badge bad" }, "Paused by an error") : badge(stage);
+/** A relay that is meant to copy and does not is a fault, whatever its stage. @param {Relay} relay */
+export function stageBadge({ stage, health }) {
+  if (health !== "failing") return badge(health === "connecting" ? health : stage);
+  return stage === "paused" ? h("span", { class: "badge bad" }, "Paused by an error") : badge("not_copying");
+}
 
 /** @type {(lag: {lag_bytes?: number, lag_seconds?: number}) => string} */
 export function behind({ lag_bytes, lag_seconds }) {
@@ -22,13 +25,16 @@ export function behind({ lag_bytes, lag_seconds }) {
 /** @param {Relay} relay */
 export const lag = (relay) => (relay.caught_up ? "Caught up" : behind(relay));
 
+/** In place of a recoverable range. @param {Relay} relay */
+export const nothing = ({ unreadable }) => (unreadable ? `Nothing: ${unreadable}` : "Nothing yet");
+
 /** Follows a recoverable range, which must not pass for an unbroken one. @param {Relay} relay */
 export const gapsNote = ({ gaps_total }) =>
   gaps_total > 0 && h("span", { class: "ink warn" }, `, with ${counted(gaps_total, "gap")}`);
 
 /** @type {(daemon: Daemon) => {element: HTMLElement, request: () => Fields}} */
 export function sourcePicker(daemon) {
-  const uri = input({ required: true, placeholder: "mysql://user@host:3306/" });
+  const uri = input({ required: true, placeholder: "mysql://user@host:3306/", "data-field": "source_uri" });
   const password = input({ type: "password", autocomplete: "new-password" });
   const entry = h("fieldset", { class: "stack tight" }, field("Source URI", uri), field("Password", password));
   const { element, name } = picker("Source", daemon.sources, daemon.allow_uris ? entry : undefined);
@@ -36,8 +42,8 @@ export function sourcePicker(daemon) {
   return { element, request };
 }
 
-/** @type {(legend: string) => {element: HTMLElement, request: () => Fields}} */
-export function startPicker(legend) {
+/** @type {(legend: string, chosen?: string) => {element: HTMLElement, request: () => Fields}} */
+export function startPicker(legend, chosen) {
   /** @type {Record<string, string>} */
   const kinds = {
     oldest: "The source's oldest file",
@@ -45,11 +51,11 @@ export function startPicker(legend) {
     start_file: "A file that I name",
     start_gtids: "After a GTID set",
   };
-  const value = input();
+  const value = input({ "data-field": "start_file start_gtids" });
   const entry = field("File or GTID set", value);
   /** @type {() => boolean} */
   const onchange = () => (entry.hidden = !(value.required = kind.value.startsWith("start_")));
-  const options = Object.entries(kinds).map(([value, text]) => h("option", { value }, text));
+  const options = Object.entries(kinds).map(([value, text]) => h("option", { value, selected: value === chosen }, text));
   const kind = h("select", { onchange }, options);
   onchange();
   return {
@@ -61,15 +67,14 @@ export function startPicker(legend) {
 /** @param {Relay} relay */
 function row(relay) {
   const { error, archive, recoverable_from: from, recoverable_until: until } = relay;
-  const waits = relay.stage === "running" && !relay.connected && "Connecting";
   return [
     [
       h("a", { href: `#/relays/${relay.relay_id}` }, relay.relay_id),
       h("small", {}, `from ${targetName(relay.source)}`, relay.owner && ` on ${relay.owner}`),
     ],
-    [stageBadge(relay), h("small", {}, waits || (error && words(error.code.toLowerCase())))],
+    [stageBadge(relay), h("small", {}, error ? words(error.code.toLowerCase()) : relay.retry && "The source is out of reach")],
     lag(relay),
-    from && until ? [clock(until), h("small", {}, `back to ${clock(from)}`, gapsNote(relay))] : "Nothing yet",
+    from && until ? [clock(until), h("small", {}, `back to ${clock(from)}`, gapsNote(relay))] : nothing(relay),
     archive ? [archive.storage, h("small", {}, archive.fault ? "Uploads are failing" : behind(archive))] : "None",
     bytes(relay.size_bytes),
   ];
@@ -115,6 +120,7 @@ export function newRelayPage({ daemon }) {
     keep_archived: input({ placeholder: "For ever" }),
     min_free: input({ placeholder: "No limit" }),
   };
+  for (const [name, text] of Object.entries(texts)) text.dataset.field = name;
   const fillGaps = h("input", { type: "checkbox" });
   const submit = async () => {
     const given = Object.fromEntries(Object.entries(texts).map(([name, text]) => [name, text.value.trim()]));

@@ -6,7 +6,7 @@ import { bytes, clock, count } from "./format.js";
 import { empty, shortList } from "./pager.js";
 import { badge, bar, facts, failure, notice, table } from "./widgets.js";
 
-/** @import {Context, Replica} from "./types.js" */
+/** @import {Context, Relay, Replica} from "./types.js" */
 
 const SHOWN_LINKS = 8;
 
@@ -56,10 +56,19 @@ const render = (replicas) =>
     ? table(["Replica", "State", "Memory reserved", "Owns", "Assists", "Relays"], replicas.map(row))
     : empty("No such replica is live.");
 
+/** A relay whose replica is gone is in no replica's row. @param {Relay} relay */
+const notCopying = ({ relay_id, error, retry }) =>
+  notice(
+    "bad",
+    "A relay has stopped copying:",
+    h("a", { href: `#/relays/${relay_id}` }, relay_id),
+    `, because ${error?.cause ?? retry?.reason}.`,
+  );
+
 /** @param {Context} context */
 export function replicasPage({ daemon, signal }) {
   document.title = "Replicas · Redoubt";
-  const [fault, figures] = [h("div", { role: "status" }), h("section", { class: "card" })];
+  const [fault, figures] = [h("div", { role: "status", class: "stack" }), h("section", { class: "card" })];
   /** @type {import("./pager.js").ShortList<Replica>} */
   const list = shortList("Find a replica, job or relay", 25, render, (one, query) =>
     named([one.name, ...one.jobs, ...one.assisting, ...one.relays], query),
@@ -75,7 +84,9 @@ export function replicasPage({ daemon, signal }) {
     patch(figures, totals(replicas));
     list.show(replicas);
     body.hidden = false;
-    patch(fault);
+    /** @type {{relays: Relay[]}} */
+    const { relays } = await call("ListRelays", {}, signal);
+    patch(fault, relays.filter(({ health }) => health === "failing").map(notCopying));
   };
   (async () => {
     // A list that is shown stays through an outage.

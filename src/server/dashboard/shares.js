@@ -3,9 +3,10 @@
 import { call } from "./api.js";
 import { fill, h, patch } from "./dom.js";
 import { bytes, count, counted, tableName } from "./format.js";
+import { ask } from "./forms.js";
 import { empty, shortList } from "./pager.js";
 import { named } from "./replicas.js";
-import { ask, bar, button, field, notice, submitButton, table } from "./widgets.js";
+import { bar, button, field, notice, submitButton, table } from "./widgets.js";
 
 /** @import {Child} from "./dom.js" */
 /** @import {Context, Job, Share, Table, TableName} from "./types.js" */

@@ -1,22 +1,25 @@
 // The guided start: storage and target, stop point, dry run, confirmation. Only the last step writes to the target,
 // and it sends the request that the dry run checked.
 
-import { call, isActive, watch } from "./api.js";
+import { call, fieldError, isActive, problemOf, watch } from "./api.js";
 import { binlogPoints } from "./binlog.js";
 import { remarks } from "./details.js";
 import { fill, h, patch } from "./dom.js";
-import { count, point, spelled, targetName, withoutLogin, withoutSecrets } from "./format.js";
+import { forgetDraft, isHarmless, recall, remember } from "./draft.js";
+import { targetName, withoutSecrets } from "./format.js";
+import { form } from "./forms.js";
 import { places } from "./places.js";
-import { merged, problem } from "./problem.js";
+import { START, STOP, answered, problem } from "./problem.js";
 import { progress, verdict } from "./progress.js";
 import { stopPoint } from "./stop.js";
+import { inWords, summary } from "./summary.js";
+import { lookAt, sealNotices, targetNotice, targetRemedies, watchTarget } from "./target.js";
 import {
   actions,
   button,
-  facts,
+  choice,
   failure,
   field,
-  form,
   input,
   list,
   notice,
@@ -24,7 +27,8 @@ import {
   typedConfirmation,
 } from "./widgets.js";
 
-/** @import {Context, Fields, Job} from "./types.js" */
+/** @import {Plan} from "./summary.js" */
+/** @import {Answer, Context, Fields, Job} from "./types.js" */
 
 const STEPS = ["Storage and target", "Stop point", "Dry run", "Confirm"];
 
@@ -38,40 +42,48 @@ function newJobId(prefix) {
 }
 
 /** @param {Fields} request */
-const route = ({ storage, target, sink_uri }) =>
+const targetOf = ({ target, sink_uri }) => target || targetName(sink_uri);
+
+/** @param {Fields} request */
+const route = (request) =>
   h(
     "p",
     { class: "muted" },
     "From ",
-    h("code", {}, withoutSecrets(storage)),
+    h("code", {}, withoutSecrets(request.storage)),
     " to ",
-    h("code", {}, target || targetName(sink_uri)),
+    h("code", {}, targetOf(request)),
   );
 
-/** `address` is that of a named target. @type {(request: Fields, address?: string, checked?: Job) => HTMLElement} */
-function summary(request, address, checked) {
-  const { from, from_backup, until, before } = request;
-  const end = checked?.stop ? `The end of the log, in the dry run ${point(checked.stop)}` : "The end of the log";
-  const replaced = Object.entries(request.replace_ddls ?? {}).map(([ts, sql]) => `${ts}: ${sql}`);
-  const work = checked && [checked.total_rows, checked.tables_total, checked.total_ddls].map(count);
-  return facts([
-    ["Storage", checked?.storage ?? withoutSecrets(request.storage)],
-    ["Changefeed", !from && !from_backup && (checked?.report?.changefeed ?? request.changefeed)],
-    ["Target", h("strong", {}, request.target || targetName(request.sink_uri))],
-    ["Its address", address],
-    ["Target stands at", from ? spelled(from) : from_backup && `The backup ${withoutSecrets(from_backup)}`],
-    ["Stop point", before ? `Just before ${spelled(before)}` : until ? spelled(until) : end],
-    ["Transactions left out", request.skip_gtids?.map(spelled).join(", ")],
-    ["To replay", work && `Changes: ${work[0]} · Tables: ${work[1]} · DDLs: ${work[2]}`],
-    ["Table rules", request.filter.map(withoutLogin).join(", ")],
-    ["Overrides", request.overrides?.join(", ")],
-    ["DDLs left out", request.skip_ddls?.join(", ")],
-    ["DDLs replaced", replaced.join("; ")],
-    ["Ledger", request.no_ledger && "None: the job cannot be resumed or fenced"],
-    ["Replicas", request.replicas > 1 && `Up to ${request.replicas} share the work`],
-    ["Verification", request.verify ? "Every touched row is read back" : "None"],
-    ["Dry run", checked ? "Passed" : "Skipped. The job runs the same checks before its first write"],
-  ]);
+/** Answers are about one log and one target. @param {Fields} request */
+const answersKey = (request) => `answers ${withoutSecrets(request.storage)} ${request.changefeed} ${targetOf(request)}`;
+
+/** @type {(request: Fields, answers: Answer[]) => void} */
+const keepAnswers = (request, answers) =>
+  remember(
+    answersKey(request),
+    answers.filter(({ text }) => isHarmless(text)),
+  );
+
+/** The answers to earlier dry runs, which can be taken back. One about the start or the stop is taken back once `changed`
+ * names that pair.
+ * @param {Fields} base */
+function earlierAnswers(base) {
+  /** @type {Answer[]} */
+  const earlier = recall(answersKey(base)) ?? [];
+  const boxes = earlier.map(() => h("input", { type: "checkbox", checked: true, onchange: () => save() }));
+  const ticked = () => earlier.filter((_, at) => boxes[at].checked);
+  const save = () => keepAnswers(base, ticked());
+  const options = earlier.map((answer, at) => choice(boxes[at], inWords(answer)));
+  return {
+    element: earlier.length > 0 && h("fieldset", { class: "stack tight" }, h("legend", {}, "Your answers so far"), options),
+    ticked,
+    /** @param {string[]} pair */
+    changed(pair) {
+      earlier.forEach(({ fields }, at) => (boxes[at].checked &&= !pair.some((name) => fields[name])));
+      save();
+    },
+  };
 }
 
 /** @param {Context} context */
@@ -82,9 +94,13 @@ export function startPage({ daemon, signal }) {
     return [heading, notice("", "Only an operator can start a job.", "Your token has the viewer role.")];
 
   const [steps, card] = [h("ol", { class: "steps", "aria-label": "Steps" }), h("section", { class: "card stack" })];
-  const where = places(daemon);
+  const where = places(daemon, signal);
   let step = new AbortController();
   signal.addEventListener("abort", () => step.abort());
+  const startOver = () => {
+    forgetDraft();
+    location.reload();
+  };
 
   /** Returns a signal that fires when the step is left.
    * @type {(at: number, title: string, content: HTMLElement) => AbortSignal} */
@@ -104,40 +120,58 @@ export function startPage({ daemon, signal }) {
   }
 
   function choosePlaces() {
-    const submit = async () => {
+    /** @param {Answer[]} answers */
+    const submit = async (answers) => {
+      answers.forEach(({ fields }) => where.take(fields));
       const request = where.request();
-      if (!request.target && !request.sink_uri) throw new Error("There is no target to choose.");
-      const log = { storage: request.storage, changefeed: request.changefeed };
-      const meta = await call("ReadMeta", log, step.signal);
-      chooseStop(request, meta.format === "binlog" ? binlogPoints(log, meta, request.filter) : stopPoint(log, meta));
+      const { storage, changefeed, target, sink_uri } = request;
+      if (!target && !sink_uri) throw new Error("There is no target to choose.");
+      await call("StartApply", { ...request, validate_only: true }, step.signal);
+      const log = { storage, changefeed };
+      const [meta, look] = await Promise.all([
+        call("ReadMeta", log, step.signal),
+        lookAt({ target, sink_uri }, step.signal),
+      ]);
+      // What has a remedy is asked by the dry run.
+      if (look instanceof Error && !problemOf(look)?.remedies.length) throw fieldError("sink_uri", look.message);
+      chooseStop(request, () => {
+        const [scope, earlier] = [`${withoutSecrets(storage)} ${changefeed}`, earlierAnswers(request)];
+        const choices = { scope, onstop: () => earlier.changed(STOP), onstart: () => earlier.changed(START) };
+        const isBinlog = meta.format === "binlog";
+        return { earlier, stop: isBinlog ? binlogPoints(log, meta, request.filter, choices) : stopPoint(log, meta, choices) };
+      });
     };
-    enter(0, "Which log, and where to?", form(submit, where.elements, actions(submitButton("Read the log"))));
+    const buttons = actions(submitButton("Read the log"), button("Start over", startOver, "quiet"));
+    enter(0, "Which log, and where to?", form(submit, where.elements, buttons));
   }
 
-  /** @type {(base: Fields, stop: ReturnType<typeof stopPoint | typeof binlogPoints>) => void} */
-  function chooseStop(base, stop) {
-    const back = () => chooseStop(base, stop);
+  /** `build` makes the step's controls, with the choices that have been kept.
+   * @type {(base: Fields, build: () => {earlier: ReturnType<typeof earlierAnswers>,
+   *   stop: ReturnType<typeof stopPoint | typeof binlogPoints>}) => void} */
+  function chooseStop(base, build) {
+    const [{ earlier, stop }, back] = [build(), () => chooseStop(base, build)];
     const skip = submitButton("Skip the dry run", "quiet");
     /** @type {Element | null} */
     let pressed = null;
-    const submit = () => {
-      const request = { ...base, ...stop.fields() };
-      return pressed === skip ? confirm(request, back) : dryRun(request, back);
+    const submit = async () => {
+      const chosen = { ...base, ...stop.fields() };
+      /** @type {(answers: Answer[]) => Plan} */
+      const plan = (answers) => ({ request: answered(chosen, answers), answers, describe: stop.describe });
+      if (pressed !== skip) return dryRun(plan, earlier.ticked(), back);
+      await call("StartApply", { ...plan(earlier.ticked()).request, validate_only: true }, step.signal);
+      confirm(plan(earlier.ticked()), back);
     };
-    const content = form(
-      submit,
-      route(base),
-      stop.elements,
-      actions(button("Back", choosePlaces), submitButton("Start the dry run"), skip),
-    );
+    const buttons = actions(button("Back", choosePlaces), submitButton("Start the dry run"), skip);
+    const content = form(submit, route(base), stop.elements, earlier.element, buttons);
     content.addEventListener("submit", (event) => (pressed = event.submitter), { capture: true });
     stop.inspect(enter(1, "Where should the recovery stop?", content));
   }
 
-  /** @type {(request: Fields, back: () => void) => Promise<void>} */
-  async function dryRun(request, back) {
-    const job_id = newJobId("dry-run");
+  /** @type {(plan: (answers: Answer[]) => Plan, answers: Answer[], back: () => void) => Promise<void>} */
+  async function dryRun(plan, answers, back) {
+    const [job_id, { request }] = [newJobId("dry-run"), plan(answers)];
     await call("StartApply", { ...request, job_id, dry_run: true, verify: false }, step.signal);
+    keepAnswers(plan([]).request, answers);
     const [course, result] = [
       h("div", { class: "stack" }),
       h("div", { class: "stack" }, actions(button("Back", back))),
@@ -154,34 +188,37 @@ export function startPage({ daemon, signal }) {
       ended = job.state;
       const link = h("a", { href: `#/jobs/${job_id}`, target: "_blank", rel: "opener" }, "Open the dry run's report");
       if (job.error) {
-        const fault = problem(job.error, "StartApply");
-        const again = () => dryRun(merged(request, fault.chosen()), back);
+        const others = { ...targetRemedies(left, job_id, job.target), Inspect: back };
+        const fault = problem(job.error, { ticks: ["Resume"], others });
+        const again = () => dryRun(plan, [...answers, ...fault.picked()], back);
         fill(said, notice("bad", "The dry run did not pass.", "Nothing was written."));
         fill(result, form(again, fault.element, actions(button("Back", back), submitButton("Run it again"), link)));
       } else {
         const notes = remarks(job, job.report).map(([title, lines]) => notice("warn", title, list(lines)));
+        const next = button("Continue", () => confirm(plan(answers), back, job), "primary");
         fill(said, verdict(job));
-        fill(
-          result,
-          notes,
-          actions(
-            button("Back", back),
-            button("Continue", () => confirm(request, back, job), "primary"),
-            link,
-          ),
-        );
+        fill(result, notes, actions(button("Back", back), next, link));
       }
     }).catch((error) => fill(said, failure(error)));
   }
 
-  /** @type {(request: Fields, back: () => void, checked?: Job) => void} */
-  function confirm(request, back, checked) {
-    const name = request.target || targetName(request.sink_uri);
+  /** @type {(plan: Plan, back: () => void, checked?: Job) => void} */
+  function confirm(plan, back, checked) {
+    const [{ request }, name] = [plan, targetOf(plan.request)];
     const [typed, go] = typedConfirmation(name, "Start the recovery");
     // The id stays the same when the button is pressed again, so a lost answer cannot start a second job.
-    const id = input({ required: true, value: newJobId("recovery") });
+    const id = input({ required: true, value: newJobId("recovery"), "data-field": "job_id" });
+    /** The ids that may have started a job from this step, though no answer said so. @type {Set<string>} */
+    const unanswered = new Set();
     const submit = async () => {
-      const job = await call("StartApply", { ...request, job_id: id.value.trim() });
+      const job_id = id.value.trim();
+      const job = await call("StartApply", { ...request, job_id }).catch((error) => {
+        if (!problemOf(error)) unanswered.add(job_id);
+        throw error;
+      });
+      if (job.already_existed && !unanswered.has(job_id))
+        throw fieldError("job_id", "That id is taken by an earlier job, so nothing was started. Choose another.");
+      forgetDraft();
       location.hash = `#/jobs/${job.job_id}`;
     };
     const warning = notice(
@@ -190,13 +227,17 @@ export function startPage({ daemon, signal }) {
       `Stop ${request.skip_gtids ? "replication into it" : "the changefeed"} and every other writer first. `,
       "The target cannot be used until the job has succeeded.",
     );
-    const address = daemon.targets.find((place) => place.name === request.target)?.location;
-    const fields = h("div", { class: "columns" }, field("Job id", id), typed);
-    enter(
-      3,
-      "Start the recovery?",
-      form(submit, summary(request, address, checked), warning, fields, actions(button("Back", back), go)),
-    );
+    const warnings = checked?.report?.warnings.length && notice("warn", "The dry run warned:", list(checked.report.warnings));
+    const [now, fields] = [h("div", { class: "stack" }), h("div", { class: "columns" }, field("Job id", id), typed)];
+    const buttons = actions(button("Back", back), go);
+    const content = form(submit, summary(plan, daemon, checked), now, warnings || false, warning, fields, buttons);
+    const { target, sink_uri, until } = request;
+    watchTarget({ target, sink_uri }, enter(3, "Start the recovery?", content), (look) => {
+      const { state, seal, writers = [] } = look instanceof Error ? {} : look;
+      const goesBack = until?.tso && writers.some(({ reached }) => reached && reached.tso > BigInt(until.tso));
+      const undoing = goesBack && notice("bad", "This takes the target back.", "Its later changes are undone.");
+      patch(now, state !== "empty" && targetNotice(look), seal && sealNotices(seal), undoing || false);
+    });
   }
 
   choosePlaces();

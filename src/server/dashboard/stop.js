@@ -3,21 +3,14 @@
 import { call } from "./api.js";
 import { committed, matching, statement } from "./details.js";
 import { fill, h, patch } from "./dom.js";
+import { keep, recall, remember } from "./draft.js";
 import { COUNTER_BITS, bytes, count, counted, tsoTime } from "./format.js";
 import { empty, pager, slice } from "./pager.js";
+import { parseTime } from "./positions.js";
 import { scrubber } from "./timeline.js";
 import { choice, facts, failure, field, input, list, newId, notice, table } from "./widgets.js";
 
-/** @import {Ddl, Fields, Inspection, Range} from "./types.js" */
-
-/** Milliseconds since 1970, if `text` is a time with a zone. @param {string} text */
-export function parseTime(text) {
-  const [, day, time, zone] =
-    /^(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d(?:\.\d+)?) ?(Z|UTC|[+-]\d\d:\d\d)$/.exec(text) ?? [];
-  const millis = Date.parse(`${day}T${time}${zone?.replace("UTC", "Z")}`);
-  // Date.parse takes 30 February for a day in March.
-  return day && !Number.isNaN(millis) && new Date(day).toISOString().startsWith(day) ? millis : undefined;
-}
+/** @import {Choices, Ddl, Fields, Inspection, Range} from "./types.js" */
 
 /** A time covers the whole of its millisecond, as it does for the daemon.
  * @type {(text: string, range: Range) => bigint} */
@@ -34,14 +27,15 @@ function parsePoint(text, { checkpoint, resolved }) {
 }
 
 /** The log's tables and DDLs fill in when they have been read; nobody has to wait for that. `fields` gives the stop
- * point of a StartApply, and throws if it is wrong.
- * @param {Fields} log @param {{changefeed: string, range: Range}} meta */
-export function stopPoint(log, { changefeed, range }) {
+ * point of a StartApply, and throws if it is wrong. `describe` gives the DDL that follows a point.
+ * @param {Fields} log @param {{changefeed: string, range: Range}} meta @param {Choices} choices */
+export function stopPoint(log, { changefeed, range }, { scope, onstop }) {
   /** @type {Inspection | undefined} */
   let found;
   const name = newId();
   const [atEnd, earlier] = [h("input", { type: "radio", name, checked: true }), h("input", { type: "radio", name })];
-  const typed = input({ placeholder: "2026-12-20T14:30:00Z" });
+  const typed = input({ placeholder: "2026-12-20T14:30:00Z", "data-field": "until" });
+  const save = keep(`stop ${scope}`, { atEnd, earlier, typed });
   const line = scrubber(range, choose);
   const [summary, reading, outcome] = [h("div"), h("div"), h("p", { role: "status" })];
   const entry = field("Time or TSO", typed, "All that committed up to and including this point is replayed.");
@@ -52,6 +46,8 @@ export function stopPoint(log, { changefeed, range }) {
     try {
       stop = until() ?? stop;
       const later = found?.ddls.filter((ddl) => ddl.position.tso > stop).length;
+      const next = found?.ddls.find((ddl) => ddl.position.tso === stop + 1n);
+      if (next) remember(`after ${scope}`, { [String(stop)]: next.sql });
       const omits = later ? `, before ${counted(later, "later DDL")}` : "";
       patch(outcome, "The recovery stops at ", h("strong", {}, tsoTime(stop)), ` (TSO ${stop})${omits}.`);
     } catch (error) {
@@ -71,16 +67,23 @@ export function stopPoint(log, { changefeed, range }) {
   /** @param {string} text */
   function choose(text) {
     [typed.value, earlier.checked] = [text, true];
-    update();
+    changed();
   }
-  for (const control of [atEnd, earlier, typed]) control.addEventListener("input", update);
+
+  function changed() {
+    save();
+    onstop();
+    update();
+    if (found) ddls.refresh();
+  }
+  for (const control of [atEnd, earlier, typed]) control.addEventListener("input", changed);
 
   /** @param {Ddl} ddl */
   const row = (ddl) => {
     const before = ddl.position.tso - 1n;
-    const pick =
-      before >= range.checkpoint.tso && h("button", { type: "button", value: String(before) }, "Stop before");
-    return [committed(ddl), statement(ddl.sql), pick];
+    const isChosen = earlier.checked && typed.value.trim() === String(before);
+    const pick = h("button", { type: "button", value: String(before), "aria-pressed": String(isChosen) }, "Stop before");
+    return [committed(ddl), statement(ddl.sql), before >= range.checkpoint.tso && h("span", { class: "choices" }, pick)];
   };
   /** @param {Ddl[]} ddls */
   const render = (ddls) =>
@@ -116,7 +119,9 @@ export function stopPoint(log, { changefeed, range }) {
   );
   return {
     elements: [summary, line.element, choices, entry, outcome, reading],
-    fields: () => ({ until: atEnd.checked ? undefined : { tso: until() } }),
+    fields: () => ({ until: atEnd.checked ? undefined : { tso: String(until()) } }),
+    /** @type {(position: Fields) => string | undefined} */
+    describe: ({ tso }) => recall(`after ${scope}`)?.[tso],
     inspect,
   };
 }

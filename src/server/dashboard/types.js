@@ -6,9 +6,17 @@
  * @typedef {{checkpoint: Position, resolved: Position}} Range
  * @typedef {{schema: string, table: string}} TableName
  * @typedef {{name: string, location: string, description: string}} Place
- * @typedef {{meaning: string, flag: string, json: string}} Remedy
+ * @typedef {{meaning: string, json: string, call: string, input: string}} Remedy
  * @typedef {{sealed_by: string, reason: string, seal_time: Time, unfinished_tables: number}} Seal
  * @typedef {Record<string, any>} Fields
+ * @typedef {{state: string, holder: string, job_id: string, tables: number, reached?: Position}} Writer
+ * @typedef {{state: string, writers: Writer[], seal?: Seal}} Target
+ *
+ * A remedy that the operator has ticked: the problem's cause, the value that was typed for it, and the request's fields.
+ * @typedef {{meaning: string, cause: string, text: string, fields: Fields}} Answer
+ *
+ * Under which name the second step of a guided start keeps its choices, and whom it tells of a change.
+ * @typedef {{scope: string, onstop: () => void, onstart: () => void}} Choices
  *
  * @typedef {{
  *   version: string, caller: string, role: string, storages: Place[], targets: Place[], allow_uris: boolean,
@@ -27,9 +35,10 @@
  *
  * @typedef {{
  *   code: string, cause: string, next_step: string, remedies: Remedy[], others: Problem[], others_omitted: number,
+ *   field: string,
  * }} Problem
  *
- * @typedef {{position: Position, sql: string, outcome?: string, rewrites?: string[]}} Ddl
+ * @typedef {{position: Position, sql: string, outcome?: string, rewrites?: string[], after_stop?: boolean}} Ddl
  *
  * A DDL, or in a binlog a large transaction, of which `sql` then says what it did.
  * @typedef {{position: Position, sql: string, isChange?: boolean}} Suspect
@@ -76,12 +85,13 @@
  * @typedef {{
  *   relay_id: string, stage: string, error?: Problem, source: string, dir: string, storage: string,
  *   labels: Record<string, string>, created_by: string, create_time: Time, declared: boolean, connected: boolean,
- *   retry?: {attempts: number, reason: string}, source_version: string, source_position?: RelayPosition,
+ *   retry?: {attempts: number, reason: string, next_attempt_time: Time}, source_version: string, source_position?: RelayPosition,
  *   position?: RelayPosition, sub_directory: string, caught_up?: boolean, lag_bytes?: number, lag_seconds?: number,
  *   recoverable_from?: Time, recoverable_until?: Time, gaps_total: number, keep: string, min_free: string,
- *   gaps: {sub_directory: string, reason: string, missing_gtids: string}[], fill_gaps: boolean, pinned_by: string[],
+ *   gaps: {sub_directory: string, reason: string, missing: string}[], fill_gaps: boolean, pinned_by: string[],
  *   archive?: {storage: string, lag_bytes?: number, lag_seconds?: number, fault: string, keep: string},
  *   size_bytes: number, disk_capacity_bytes: number, disk_available_bytes: number, owner: string,
+ *   health: string, unreadable: string, obstacle: string,
  * }} Relay
  *
  * What a page is given. The signal fires when the page is left.

@@ -1,6 +1,6 @@
 // The controls that several pages share.
 
-import { fill, h } from "./dom.js";
+import { h } from "./dom.js";
 import { words } from "./format.js";
 
 /** @import {Attributes, Child} from "./dom.js" */
@@ -8,6 +8,9 @@ import { words } from "./format.js";
 /** @type {Record<string, string>} */
 const TONES = {
   running: "busy",
+  being_written: "busy",
+  not_copying: "bad",
+  sealed: "warn",
   succeeded: "good",
   consistent: "good",
   live: "good",
@@ -35,7 +38,7 @@ export const notice = (tone, title, ...body) =>
 export const failure = (error) =>
   h("p", { class: "notice bad" }, error instanceof Error ? error.message : String(error));
 
-/** @param {string[]} lines */
+/** @param {Child[]} lines */
 export const list = (lines) =>
   h(
     "ul",
@@ -98,27 +101,6 @@ export const choice = (control, title, ...notes) =>
     ),
   );
 
-/** Runs `submit` once at a time, and shows its error above the last child, which holds the buttons.
- * @type {(submit: () => unknown, ...children: Child[]) => HTMLFormElement} */
-export function form(submit, ...children) {
-  const errors = h("div", { role: "alert" });
-  /** @param {Event} event */
-  const onsubmit = async (event) => {
-    event.preventDefault();
-    if (element.ariaBusy) return;
-    element.ariaBusy = "true";
-    fill(errors);
-    try {
-      await submit();
-    } catch (error) {
-      fill(errors, failure(error));
-    }
-    element.ariaBusy = null;
-  };
-  const element = h("form", { class: "stack", onsubmit }, ...children.slice(0, -1), errors, children.at(-1));
-  return element;
-}
-
 /** @type {(label: string, kind?: string) => HTMLButtonElement} */
 export const submitButton = (label, kind = "primary") => h("button", { type: "submit", class: kind }, label);
 
@@ -132,19 +114,6 @@ export function typedConfirmation(name, label) {
   const typed = input({ oninput: () => (go.disabled = typed.value.trim() !== name) });
   go.disabled = true;
   return [field(["Type ", h("code", {}, name), " to confirm"], typed), go];
-}
-
-/** A modal form, which closes once `submit` has succeeded, or when `signal` fires.
- * @type {(signal: AbortSignal, title: string, body: Child, go: HTMLElement, submit: () => Promise<unknown>) => void} */
-export function ask(signal, title, body, go, submit) {
-  const id = newId();
-  const close = () => dialog.close();
-  const content = form(() => submit().then(close), h("h2", { id }, title), body, actions(button("Go back", close), go));
-  const dialog = h("dialog", { "aria-labelledby": id }, content);
-  dialog.addEventListener("close", () => dialog.remove());
-  signal.addEventListener("abort", close);
-  document.body.append(dialog);
-  dialog.showModal();
 }
 
 /** @type {(panels: [string, HTMLElement][], onselect: () => void) => {element: HTMLElement, buttons: HTMLElement[]}} */

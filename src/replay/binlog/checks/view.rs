@@ -1,7 +1,7 @@
 //! Judges one slice's rows and statements by what is known of the target at that point of the log.
 
 use super::traits::Forecast;
-use crate::error::{Code, Error};
+use crate::error::{Code, Error, Remedy};
 use crate::filter::{IgnoredEvents, is_system_schema};
 use crate::model::TableName;
 use crate::model::binlog::Transaction;
@@ -36,8 +36,12 @@ impl View<'_> {
             let cause = format!(
                 "{child} depends through a foreign key on {parent}, which is not being recovered, and the log does not hold what that did to it"
             );
-            let next = format!("Restore {parent} too, and add --filter {parent}.");
-            findings.guard(Guard::ChainBreak.of(child), Error::new(Code::LogUnsupported, cause, next));
+            let next = format!("Restore {parent} too, and select it.");
+            findings.guard(
+                Guard::ChainBreak.of(child),
+                Error::new(Code::LogUnsupported, cause, next)
+                    .with_remedy(Remedy::adding_rule(format!("To select {parent}"), &parent.quoted())),
+            );
         }
         let cascading = modes.in_order.iter().filter(|(_, mode)| mode.cascades != Verbs::default());
         for (name, _) in cascading.filter(|_| !self.target.runs_cascades) {
@@ -106,10 +110,7 @@ impl View<'_> {
         if let Some((transaction, name)) = &statements.stranded {
             let cause =
                 format!("{} needs the temporary table {name}, which went with an earlier run", describe(transaction));
-            findings.refuse(
-                stale(cause)
-                    .with_next_step("Restore the backup again, and recover in one run with --override stale-ledger."),
-            );
+            findings.refuse(stale(cause).with_next_step("Restore the backup again, and recover in one run."));
         }
         let unselected = reach.writes.iter().find(|name| !slice.uses[name].is_selected);
         let doubt = unselected

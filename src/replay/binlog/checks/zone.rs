@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Remedy, Result};
 use crate::model::TableName;
 use crate::model::overrides::Guard;
 use crate::replay::binlog::schema_snapshot::{SchemaSnapshot, ZoneFault};
@@ -186,7 +186,7 @@ fn refuse(fault: &ZoneFault, step: Option<&BinlogStep>, findings: &mut Findings<
     match fault {
         ZoneFault::Unknown => findings.refuse(error(
             "the time zone of the source's machine, which the log does not name".to_owned(),
-            "Set time-zone=NAME in the sink URI to the source's system_time_zone, such as time-zone=UTC.",
+            "Name the source's system_time_zone, such as UTC.",
         )),
         ZoneFault::Unnamed(zone) => findings.refuse(error(
             format!("the time zone {zone}, which the target does not know"),
@@ -198,8 +198,8 @@ fn refuse(fault: &ZoneFault, step: Option<&BinlogStep>, findings: &mut Findings<
         }
         ZoneFault::Several([one, other]) => {
             let zone = format!("the time zone of the source's machine, which is both {one} and {other} in this range");
-            let next = "Recover in two runs: the first with --until a point in the last binlog of the earlier zone.";
-            findings.guard(Guard::TimeZone.everywhere(), error(zone, next));
+            let next = "Recover in two runs: the first up to a point in the last binlog of the earlier zone.";
+            findings.guard(Guard::TimeZone.everywhere(), error(zone, next).with_remedy(Remedy::asking("To stop there", "until", "POINT")));
         }
     }
 }

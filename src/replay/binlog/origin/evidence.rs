@@ -7,7 +7,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Remedy, Result};
 use crate::ledger::bookmark::Bookmark;
 use crate::model::binlog::{Query, Verb};
 use crate::model::overrides::Guard;
@@ -131,8 +131,9 @@ pub async fn check_tables(
             continue;
         }
         if let Some(why) = contradiction(table, &usage, is_filled, session).await? {
-            let next = "Restore the backup again, whole, and name that backup with --from.";
-            let error = Error::new(Code::TargetMismatch, format!("{name} is not as it was at the start: {why}"), next);
+            let next = "Restore the backup again, whole, and give that backup as the start.";
+            let error = Error::new(Code::TargetMismatch, format!("{name} is not as it was at the start: {why}"), next)
+                .with_remedy(Remedy::other_start());
             findings.guard(Guard::TargetRows.of(name), error);
         }
     }
@@ -158,7 +159,11 @@ fn first_uses<'a>(
                 && step.names.iter().all(|name| !redefined.contains(name))
             {
                 let error = step.cannot_run(format_args!("it has {name} already, so it is past the start"));
-                findings.refuse(error.with_next_step("Check that --from names the backup that was restored."));
+                findings.refuse(
+                    error
+                        .with_next_step("Check that the start is that of the backup that was restored.")
+                        .with_remedy(Remedy::other_start()),
+                );
             }
             redefined.extend(step.changed(&snapshot.names));
         }

@@ -10,7 +10,7 @@ use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::PathBuf;
 use std::sync::{Mutex, OnceLock};
 
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Remedy, Result};
 use crate::sync::lock;
 
 const SMALLEST_SLOT: usize = 512;
@@ -94,8 +94,12 @@ impl Scratch {
         let directory = self.directory.display();
         let used = lock(&self.space).end >> 20;
         let cause = format!("the scratch directory {directory} failed with {used} MiB in use: {error}");
-        let next = "Free space there, choose another with --tmp-dir, or raise --memory-limit. Then run the job again.";
-        Error::new(Code::ScratchFull, cause, next)
+        let next = "Free space there, then run the job again.";
+        Error::new(Code::ScratchFull, cause, next).with_remedy(Remedy::asking(
+            "To keep more in memory",
+            "memory_limit",
+            "SIZE",
+        ))
     }
 
     /// The size of the file, and the memory that its free lists take.

@@ -2,7 +2,7 @@
 
 use super::answers::{self, BRIEF_LINE, BRIEF_LIST};
 use super::{cut, pb};
-use crate::recover::{LedgerState, Reached, TargetView, Writer};
+use crate::recover::{LedgerState, EndPoint, TargetView, Writer};
 
 fn state(state: LedgerState) -> i32 {
     i32::from(match state {
@@ -21,8 +21,8 @@ pub fn answer(view: &TargetView) -> pb::GetTargetResponse {
         job_id: String::new(),
         tables: writer.tables,
         reached: writer.reached.as_ref().map(|reached| match reached {
-            Reached::Redo(tso) => answers::position(*tso),
-            Reached::Binlog(point) => answers::point(point),
+            EndPoint::Redo(tso) => answers::position(*tso),
+            EndPoint::Binlog(point) => answers::point(point),
         }),
     };
     pb::GetTargetResponse {

@@ -220,7 +220,7 @@ fn renamed_in(from: &TableName, to: &TableName) -> Verdict {
 }
 
 fn refuse(cause: String) -> Verdict {
-    let next_step = "Select both tables or neither, or pass over the statement with --skip-ddl.";
+    let next_step = "Select both tables or neither.";
     Verdict::Refuse(Error::invalid("filter", cause).with_next_step(next_step))
 }
 

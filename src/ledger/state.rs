@@ -18,7 +18,7 @@ pub enum LedgerState {
     BeingWritten,
 }
 
-pub enum Reached {
+pub enum EndPoint {
     Redo(Tso),
     Binlog(Point),
 }
@@ -29,7 +29,7 @@ pub struct Writer {
     pub holder: String,
     pub tables: u64,
     /// Where it has left them, if it has finished.
-    pub reached: Option<Reached>,
+    pub reached: Option<EndPoint>,
 }
 
 pub struct TargetView {
@@ -48,18 +48,18 @@ impl TargetView {
         let bookmarks = if stored.exists { bookmark::read(session).await? } else { BTreeMap::new() };
         let mut runs = BTreeMap::new();
         for (name, entry) in &stored.entries {
-            runs.entry(entry.run).or_insert((entry, 0)).1 += u64::from(!name.is_schema());
+            runs.entry((entry.run, entry.finished)).or_insert((entry, 0)).1 += u64::from(!name.is_schema());
         }
         let mut writers = Vec::new();
-        for (run, (entry, tables)) in runs {
+        for ((run, _), (entry, tables)) in runs {
             let state = match entry.finished {
                 true => LedgerState::Consistent,
                 false if is_connected(session, run).await? => LedgerState::BeingWritten,
                 false => LedgerState::Partial,
             };
             let reached = entry.finished.then(|| match bookmarks.get(&entry.log) {
-                Some(bookmark) => Reached::Binlog(bookmark.position.clone()),
-                None => Reached::Redo(entry.applied),
+                Some(bookmark) => EndPoint::Binlog(bookmark.position.clone()),
+                None => EndPoint::Redo(entry.applied),
             });
             writers.push(Writer { state, holder: entry.holder.clone(), tables, reached });
         }

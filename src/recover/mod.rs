@@ -25,7 +25,7 @@ use crate::binlog::{self, Remark};
 use crate::distributed::channel::Replicas;
 use crate::error::{Details, Error, Result};
 use crate::ledger::admin;
-pub use crate::ledger::state::{LedgerState, Reached, TargetView, Writer};
+pub use crate::ledger::state::{LedgerState, EndPoint, TargetView, Writer};
 pub use crate::ledger::{LedgerTable, LedgerView, Seal};
 use crate::model::Range;
 use crate::model::binlog::Point;

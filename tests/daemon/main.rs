@@ -1,5 +1,6 @@
 //! The command line and the daemon as their users meet them: the real binary, grpcurl, curl and a real MariaDB.
 
+mod advice;
 mod api;
 mod binlog;
 mod cli;

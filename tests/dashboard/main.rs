@@ -1,7 +1,8 @@
-//! The dashboard in a real Chromium, against the real daemon and MariaDB.
+//! The dashboard in a real Chromium, against the real daemon, MariaDB and MySQL.
 //!
 //! Each test lays out a log and a target, and plays the scenario of its name from the `.mjs` files.
 
+mod advice;
 mod stage;
 
 use redoubt_kit::log::{Ddl, Generation, Log, Table, ts};
@@ -78,7 +79,7 @@ fn uris_wrong_input_and_a_refused_dry_run_on_a_phone() {
 }
 
 #[test]
-fn a_sink_uri_without_its_scheme_is_shown_without_its_password() {
+fn a_sink_uri_without_its_scheme_is_refused_without_its_password() {
     shop().play("noScheme", json!({}));
 }
 

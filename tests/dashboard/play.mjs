@@ -9,9 +9,11 @@ import { realpathSync } from "node:fs";
 import { createRequire } from "node:module";
 import { createInterface } from "node:readline";
 
+import * as guide from "./guide.mjs";
 import * as relays from "./relays.mjs";
 import * as replicas from "./replicas.mjs";
 import * as scenarios from "./scenarios.mjs";
+import * as targets from "./targets.mjs";
 
 const [name, facts] = [process.argv[2], JSON.parse(process.argv[3])];
 const { REDOUBT_TEST_PICTURES: pictures, REDOUBT_TEST_LIVE_FILES: liveFiles } = process.env;
@@ -81,6 +83,9 @@ async function tabTo(control) {
   }
 }
 
+const env = { REDOUBT_TOKEN: "operator-token", REDOUBT_SERVER: facts.daemon };
+const run = (...words) => execFileSync(facts.redoubt, words, { env, encoding: "utf8" });
+
 const stage = {
   ...facts,
   page,
@@ -93,15 +98,13 @@ const stage = {
   button: (name) => page.getByRole("button", { name, exact: true }),
   tab: (name) => page.getByRole("tab", { name }),
   state: (text) => page.locator(".title").getByText(text, { exact: true }).waitFor(),
-  start: (id, ...flags) => {
-    const job = ["--server", facts.daemon, "--job-id", id, "--storage", "prod-redo", "--target", "standby"];
-    execFileSync(facts.redoubt, ["jobs", "start", ...job, ...flags], { env: { REDOUBT_TOKEN: "operator-token" } });
-  },
+  run,
+  start: (id, ...flags) => run("jobs", "start", "--job-id", id, "--storage", "prod-redo", "--target", "standby", ...flags),
 };
 
 let outcome = "passed";
 try {
-  await { ...scenarios, ...relays, ...replicas }[name](stage);
+  await { ...scenarios, ...guide, ...targets, ...relays, ...replicas }[name](stage);
   assert.deepEqual(faults, []);
 } catch (error) {
   outcome = [error.stack, ...faults, "The page says:", await page.locator("body").innerText()].join("\n");

@@ -38,7 +38,7 @@ export async function relay({ page, open, see, button, state, tabTo, review, ask
   await press(button("Purge"));
   await page.keyboard.type("2026-02-30T00:00:00Z");
   await confirm();
-  await see("Give a time with its zone");
+  await see("a time with its zone");
   await review("relay-purge");
   await page.getByLabel("Before").fill("bin.000002");
   await page.keyboard.press("Enter");
@@ -120,4 +120,79 @@ export async function relay({ page, open, see, button, state, tabTo, review, ask
   assert.equal(await page.locator("main").getByRole("button").count(), 0);
   await open("#/relays/absent");
   await see("there is no relay absent");
+}
+
+export async function relayAdvice(stage) {
+  const { page, open, see, button, state, review, ask, run, sql, archive, from } = stage;
+  const source = (text) => ask("source", text);
+  const submit = async (name) => {
+    await button(name).click();
+    await page.getByRole("dialog").waitFor({ state: "hidden" });
+  };
+  const range = () => page.getByText(/^From .* to /).innerText();
+  run("relays", "start", "shop", "--source", "prod");
+  await open("#/relays/shop");
+  await see("Caught up");
+  await button("Reload").click();
+  await page.getByLabel("Archive", { exact: true }).fill("mistyped");
+  await button("Reload the relay").click();
+  await see("no storage has that name");
+  await page.getByLabel("Archive", { exact: true }).fill(archive);
+  await page.getByLabel("Keep archived files for").fill("30d");
+  await submit("Reload the relay");
+  await see("kept for 30d");
+  await see("Archive's lag0 s · 0 B");
+
+  await sql("BEGIN");
+  await sql("INSERT INTO shop.seats VALUES (1)");
+  run("jobs", "start", "--job-id", "lost", "--storage", "relay:shop", "--target", "standby", "--from", from);
+  run("jobs", "cancel", "lost");
+  await sql("ROLLBACK");
+  const [, oldest] = /^From (.*) to/.exec(await range());
+  const soon = `${new Date(Date.now() + 3600_000).toISOString().slice(0, 19).replace("T", " ")} UTC`;
+  for (let tries = 0; !(await page.getByText(/^Removed [1-9]/).isVisible()); tries++) {
+    assert.ok(tries < 60, "the file is kept for ever");
+    await button("Purge").click();
+    await page.getByLabel("Before").fill(soon);
+    await page.getByLabel("to confirm").fill("shop");
+    if (tries === 0) {
+      await button("Remove the files").click();
+      await page.getByLabel("If lost will not be resumed").check();
+      await review("relay-abandon");
+    }
+    await submit("Remove the files");
+    await page.waitForTimeout(500);
+  }
+  // The archive still has what the directory has lost.
+  await page.waitForTimeout(2500);
+  await see(`From ${oldest} to`);
+  run("jobs", "start", "--storage", "relay:shop", "--target", "standby", "--from", from, "--wait");
+
+  await ask("link", "cut");
+  await state("Not copying");
+  await see(/After \d+ attempts?, the next is at/);
+  await review("relay-outage");
+  await source("INSERT INTO shop.seats VALUES (3); INSERT INTO shop.seats VALUES (4)");
+  const [lost] = await ask("purge");
+  await ask("link", "mended");
+  await see("SOURCE_PURGED");
+  await review("relay-purged");
+  await button("To go on without them, and record a gap that no recovery crosses").click();
+  await submit("Reload the relay");
+  await see("Caught up");
+  const [, origin, last] = /^(.*\D)(\d+)$/.exec(lost);
+  await page.getByRole("row", { name: new RegExp(`${origin}${last - 1}\\b.*${last}$`) }).waitFor();
+  await review("relay-gap");
+}
+
+export async function lostReplica({ page, open, see, ask, run }) {
+  const { owner } = JSON.parse(run("relays", "start", "shop", "--source", "prod", "--server", (await ask("address", "r1"))[0], "--json"));
+  assert.equal(owner, "r1");
+  await open("#/relays/shop");
+  await page.getByRole("link", { name: "Recover from it" }).waitFor();
+  await ask("terminate", owner);
+  await see(/Nothing: .*its files are on the replica r1/);
+  assert.equal(await page.getByRole("link", { name: "Recover from it" }).count(), 0);
+  await open("#/replicas");
+  await see("A relay has stopped copying:");
 }

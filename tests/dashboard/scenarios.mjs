@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 
-const TRIGGER = "CREATE TRIGGER shop.noted BEFORE INSERT ON shop.seats FOR EACH ROW SET @seen = 1";
+import { FIRE_TRIGGERS, TRIGGER } from "./guide.mjs";
 
 async function downloadReport({ page, tab, button, see }) {
   await tab("Report").click();
@@ -51,7 +51,7 @@ export async function guidedStart({ page, open, see, button, tab, state, tabTo, 
   await review("succeeded");
   await press(tab("Tables"), "ArrowRight");
   await page.getByRole("row", { name: /CREATE TABLE.*Applied/s }).waitFor();
-  await page.getByRole("row", { name: /TRUNCATE.*Pending/s }).waitFor();
+  await page.getByRole("row", { name: /TRUNCATE.*After the stop/s }).waitFor();
 
   await press(button("Seal target"));
   await page.keyboard.press("Escape");
@@ -59,12 +59,11 @@ export async function guidedStart({ page, open, see, button, tab, state, tabTo, 
   await page.keyboard.type("promoted");
   await page.keyboard.press("Tab");
   await page.keyboard.type("standby\n");
-  await see(/The target was sealed.*promoted/);
-  await button("Seal again").waitFor();
+  await see(/The target is sealed.*promoted/);
   await press(button("Dark theme"));
   await page.reload();
   await button("Light theme").waitFor();
-  await see(/The target was sealed.*promoted/);
+  await see(/The target is sealed.*promoted/);
   assert.equal(await page.evaluate("getComputedStyle(document.documentElement).colorScheme"), "dark");
 }
 
@@ -146,12 +145,12 @@ export async function phone({ page, open, see, button, state, review, sql, stora
   await review("phone-stop");
   await button("Start the dry run").click();
   await see("The dry run did not pass");
-  await page.getByLabel("--override triggers:shop.seats").check();
+  await page.getByLabel(FIRE_TRIGGERS).check();
   await review("phone-refusal");
   await button("Run it again").click();
   await button("Continue").click();
 
-  await see("triggers:shop.seats");
+  await see(FIRE_TRIGGERS);
   await page.getByLabel("to confirm").fill(database);
   await button("Start the recovery").click();
   await state("Succeeded");
@@ -170,11 +169,11 @@ export async function sealedHalfWay({ page, open, see, button, sql, start }) {
   start("earlier", "--wait", "--until", "2026-12-20T09:03:00Z");
   start("first", "--wait");
   await open("#/jobs/earlier");
-  await see(/A later job has written to this target. first shows it as consistent/);
+  await see(/The target is consistent. first has brought 2 tables/);
   // As a later job leaves it when it stops half way.
   await sql("UPDATE redoubt.progress SET finished = 0 WHERE table_name = 'seats'");
-  await page.getByRole("link", { name: "first" }).click();
-  await see("left the target consistent");
+  await page.getByRole("link", { name: "first" }).first().click();
+  await see("The target is partly written.");
   await button("Seal target").click();
   await page.getByLabel("to confirm").fill("standby");
   await button("Seal the target").click();
@@ -193,7 +192,7 @@ export async function liveJob(stage) {
   await state("Failed");
   await see("The target is untouched");
   await see("Next step:");
-  await page.getByLabel("--override triggers:shop.seats").check();
+  await page.getByLabel(FIRE_TRIGGERS).check();
   await review("failed");
 
   // An open transaction on the last seat holds the job in its writing phase.
@@ -255,7 +254,7 @@ export async function tokens({ page, open, see, button, state, review, sql, star
 
   await signIn("viewer-token");
   await see("wall · viewer");
-  await see("--override triggers:shop.seats");
+  await see(FIRE_TRIGGERS);
   assert.equal(await button("Resume").or(page.getByRole("checkbox")).count(), 0);
   await open("#/new");
   await see("Only an operator can start a job");
@@ -267,7 +266,7 @@ export async function tokens({ page, open, see, button, state, review, sql, star
   await button("Sign out").click();
   await signIn("operator-token");
   await page.getByRole("link", { name: "night-1" }).click();
-  await page.getByLabel("--override triggers:shop.seats").check();
+  await page.getByLabel(FIRE_TRIGGERS).check();
   await button("Resume").click();
   await state("Succeeded");
 }
@@ -286,9 +285,9 @@ export async function markup({ page, open, see, button, tab, state, table, quote
   await page.getByLabel("to confirm").fill("standby");
   await button("Start the recovery").click();
 
-  await page.getByLabel("--skip-ddl").check();
-  await page.getByLabel("--replace-ddl").check();
-  assert.ok(!(await page.getByLabel("--skip-ddl").isChecked()));
+  await page.getByLabel("To leave it out").check();
+  await page.getByLabel("To run your own statement").check();
+  assert.ok(!(await page.getByLabel("To leave it out").isChecked()));
   await page.getByLabel("Statement to run").fill(`ALTER TABLE ${quoted} ADD COLUMN n INT DEFAULT 5`);
   await button("Resume").click();
   await state("Succeeded");
@@ -337,15 +336,15 @@ export async function portrait({ page, open, state, start }) {
   await state("Succeeded");
 }
 
-export async function noScheme({ page, open, see, button, database }) {
+export async function noScheme({ page, open, button, database }) {
   for (const login of ["dr:hunter2", "mysql//dr:a/b@hunter2", "dr:a://hunter2"]) {
     await page.goto("about:blank");
     await open("#/new");
     await page.getByLabel("Another target").check();
     await page.getByLabel("Sink URI").fill(`${login}@${database}/`);
     await button("Read the log").click();
-    await see("TRUNCATE TABLE");
-    await see(`From prod-redo to ${database}`);
-    assert.doesNotMatch(await page.locator("body").innerText(), /hunter2/);
+    await page.getByLabel("Sink URI").and(page.locator("[aria-invalid=true]")).waitFor();
+    const kept = await page.evaluate("document.body.innerText + JSON.stringify(sessionStorage)");
+    assert.doesNotMatch(kept, /hunter2/);
   }
 }

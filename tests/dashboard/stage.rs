@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use redoubt_kit::cluster::{Cluster, Layout};
 use redoubt_kit::source::Source;
-use redoubt_kit::{Flavour, Lease, Product, Running, Server, free_port, scratch_dir, tool, wait_until};
+use redoubt_kit::{Flavour, Lease, Product, Proxy, Running, Server, free_port, scratch_dir, tool, wait_until};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -24,6 +24,8 @@ pub struct Stage {
     pub settings: String,
     /// For a scenario that relays.
     pub source: Option<Source>,
+    /// Between the daemon and the source.
+    pub link: Option<Proxy>,
     /// With more than one, they share a store and an exchange, and the first serves the page.
     pub replicas: usize,
     dir: TempDir,
@@ -33,13 +35,18 @@ pub struct Stage {
 
 impl Stage {
     pub fn new() -> Self {
+        Self::on(Flavour::MariaDb)
+    }
+
+    pub fn on(flavour: Flavour) -> Self {
         let (_turn, dir) = (ONE_BROWSER.lock().unwrap_or_else(PoisonError::into_inner), scratch_dir());
         let (storage, address) = (format!("file://{}/log", dir.path().display()), format!("127.0.0.1:{}", free_port()));
         Self {
-            server: Server::lease(Flavour::MariaDb),
+            server: Server::lease(flavour),
             storage,
             settings: String::new(),
             source: None,
+            link: None,
             replicas: 1,
             dir,
             address,
@@ -106,6 +113,17 @@ impl Stage {
             match verb.as_str() {
                 "sql" => rows = db.lines(&text),
                 "source" => self.source.as_ref().unwrap().exec(&text),
+                "link" => {
+                    let link = self.link.as_ref().unwrap();
+                    link.refuse(text == "cut");
+                    link.cut();
+                }
+                "purge" => {
+                    let source = self.source.as_ref().unwrap();
+                    rows.push(source.last_gtid());
+                    source.purge_before(&source.flush().file);
+                }
+                "address" => rows.push(cluster.as_ref().unwrap()[Cluster::place(&json!(text))].address.clone()),
                 "terminate" => drop(cluster.as_mut().unwrap()[Cluster::place(&json!(text))].terminate()),
                 "store" => {
                     let link = &cluster.as_ref().unwrap().links[0];

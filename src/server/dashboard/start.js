@@ -71,6 +71,7 @@ const keepAnswers = (request, answers) =>
 function earlierAnswers(base) {
   /** @type {Answer[]} */
   const earlier = recall(answersKey(base)) ?? [];
+  /** @type {HTMLInputElement[]} */
   const boxes = earlier.map(() => h("input", { type: "checkbox", checked: true, onchange: () => save() }));
   const ticked = () => earlier.filter((_, at) => boxes[at].checked);
   const save = () => keepAnswers(base, ticked());

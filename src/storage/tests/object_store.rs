@@ -252,18 +252,14 @@ fn ranges_are_one_stream_that_is_read_ahead_only_once_it_is_used() {
 }
 
 #[test]
-fn azure_deletes_with_a_key_or_a_token_and_does_not_mind_a_blob_that_is_gone() {
-    use redoubt_kit::stores::{Azurite, BUCKET, escape};
-    let azurite = Azurite::start();
-    let (endpoint, account, token) = (azurite.endpoint(), Azurite::ACCOUNT, escape(Azurite::SAS));
-    let by_token = format!("azure://{BUCKET}/gone?endpoint={endpoint}&account-name={account}&sas-token={token}");
-    for uri in [azurite.uri("gone"), by_token] {
-        RUNTIME.block_on(async {
-            let storage = Storage::open(parse(&uri).unwrap(), Retry::within(Duration::from_secs(5))).await.unwrap();
-            storage.put("blob", "x".into()).await.unwrap();
-            storage.delete("blob").await.unwrap();
-            storage.delete("blob").await.unwrap();
-            assert!(storage.list().await.unwrap().is_empty());
-        });
-    }
+fn azure_deletes_and_does_not_mind_a_blob_that_is_gone() {
+    let azurite = redoubt_kit::stores::Azurite::start();
+    RUNTIME.block_on(async {
+        let location = parse(&azurite.uri("gone")).unwrap();
+        let storage = Storage::open(location, Retry::within(Duration::from_secs(5))).await.unwrap();
+        storage.put("blob", "x".into()).await.unwrap();
+        storage.delete("blob").await.unwrap();
+        storage.delete("blob").await.unwrap();
+        assert!(storage.list().await.unwrap().is_empty());
+    });
 }

@@ -1,7 +1,7 @@
 //! The API's messages, and their conversion to and from plain types. The command line uses the same conversions, so
 //! that a flag and its field cannot drift apart.
 
-mod advice;
+pub mod advice;
 pub mod answers;
 pub mod inspection;
 pub mod relays;

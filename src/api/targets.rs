@@ -2,12 +2,13 @@
 
 use super::answers::{self, BRIEF_LINE, BRIEF_LIST};
 use super::{cut, pb};
-use crate::recover::{LedgerState, EndPoint, TargetView, Writer};
+use crate::recover::{EndPoint, LedgerState, TargetView, Writer};
 
 fn state(state: LedgerState) -> i32 {
     i32::from(match state {
         LedgerState::Empty => pb::LedgerState::Empty,
         LedgerState::Consistent => pb::LedgerState::Consistent,
+        LedgerState::Uneven => pb::LedgerState::Uneven,
         LedgerState::Partial => pb::LedgerState::Partial,
         LedgerState::BeingWritten => pb::LedgerState::BeingWritten,
     })

@@ -12,7 +12,7 @@ use super::flags::{Part, ResourceFlags};
 use super::output::{Watcher, note, say, say_either, say_json, to_json};
 use super::{Failure, Outcome, conclude, signals};
 use crate::api::answers::{self, Rows};
-use crate::api::{inspection, pb, requests};
+use crate::api::{advice, inspection, pb, requests};
 use crate::daemon::{self, Job, State};
 use crate::error::{Error, Result};
 use crate::quota::{GIB, Quota};
@@ -93,7 +93,7 @@ pub async fn apply(flags: Apply, verify_only: bool, json: bool) -> Outcome {
     job.end(outcome, Some(progress.report()));
     job.error.iter().for_each(|error| telemetry::mark_failed(&span, &error.code.name()));
     // No message limit applies here, so the error and the report are whole.
-    let error = job.error.as_ref().map(|error| answers::error(error, usize::MAX));
+    let error = job.error.as_ref().map(|error| advice::for_job(error, usize::MAX));
     let report = job.report.take().map(|report| answers::report(&report, Rows::Shown));
     conclude(pb::Job { error, report, ..answers::snapshot(&job, Rows::Shown) }, json)
 }

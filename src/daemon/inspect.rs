@@ -48,6 +48,7 @@ impl Daemon {
     /// Nobody can cancel an inspection, so those of viewers share a fifth of the quota and give way to any job.
     pub async fn inspect(
         &self,
+        storage: &str,
         mut request: InspectRequest,
         backup: Option<SecretString>,
         memory_limit: Option<u64>,
@@ -56,6 +57,7 @@ impl Daemon {
         let ((usual, turns), is_viewer) = (usual_inspection(&self.node.settings), role == Role::Viewer);
         let memory_limit = memory_limit.filter(|bytes| !is_viewer || *bytes < usual);
         let bytes = self.jobs.memory(memory_limit, usual)?;
+        self.relays.reach_the_end(storage, &mut request.log.storage).await;
         let share = async {
             let turn = if is_viewer { self.viewers_inspections.clone().acquire_owned().await.ok() } else { None };
             (turn, self.node.queue.memory.take(bytes).await)

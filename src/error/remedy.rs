@@ -68,6 +68,10 @@ impl Remedy {
         Self::new(meaning, "filter", Some(rule), json!({ "filter": [rule] }))
     }
 
+    pub fn changes_rules(&self) -> bool {
+        serde_json::from_str::<Value>(&self.json).is_ok_and(|fields| fields["filter"].is_array())
+    }
+
     /// Rules replace those that a job has, and one that leaves a table out selects nothing by itself.
     pub fn after_rules(self, own: &[String]) -> Self {
         let fields: Value = serde_json::from_str(&self.json).unwrap_or_default();

@@ -350,6 +350,9 @@ async fn slots_of(connection: &mut Connection, run: u64) -> Result<Vec<u32>, Fau
 
 /// After this the run can commit nothing on any replica, and no DDL of its is still running.
 pub async fn take_over(session: &mut Session, run: u64, patient: bool) -> Result<()> {
+    if patient {
+        holders::check_ddl_session_visible(session, run).await?;
+    }
     let taking = session.attempt("stopping the job that held these tables", |connection| {
         Box::pin(async move {
             if !sabotaged("fence") {

@@ -1,14 +1,15 @@
 //! Finds the session that holds a slot of a run, and ends it.
 //!
 //! On MySQL and MariaDB the session takes a named lock. TiDB's named locks do not name their holder, take a second to ask
-//! about and lapse after an hour. There the session puts its id and a hash of its address in a row of `redoubt.fence`,
+//! about and lapse after an hour. There the session puts its id and hashes of its user and address in a row of `redoubt.fence`,
 //! under the slot's complement, and is looked up in the cluster's process list. Ids are given out again; hence the address.
 
 use std::time::{Duration, Instant};
 
 use super::fence::DDL_SLOT;
-use crate::error::Error;
+use crate::error::{Code, Error};
 use crate::model::Flavor;
+use crate::target::literal::quoted;
 use crate::target::objects::GlobalGrants;
 use crate::target::{Connection, Fault, Session};
 
@@ -16,6 +17,7 @@ pub(super) const POLL: Duration = Duration::from_millis(20);
 const SLOTS_PER_QUERY: usize = 256;
 const EVICTION_PATIENCE: Duration = Duration::from_secs(10);
 const CLUSTER_SESSIONS: &str = "information_schema.CLUSTER_PROCESSLIST";
+const OWN_USER: &str = "CRC32(SUBSTRING_INDEX(USER(), '@', 1))";
 
 #[derive(Clone, Copy)]
 pub(super) struct TiDbSession {
@@ -49,7 +51,7 @@ impl TiDbSession {
     pub fn register(self, run: u64, slot: u32) -> String {
         let Self { id, address } = self;
         format!(
-            "REPLACE INTO redoubt.fence SELECT run, -1 - slot, {id}, {address} FROM redoubt.fence \
+            "REPLACE INTO redoubt.fence SELECT run, -1 - slot, {id}, {OWN_USER} << 32 | {address} FROM redoubt.fence \
              WHERE run = {run} AND slot = {slot}"
         )
     }
@@ -67,7 +69,7 @@ fn holders_query(flavor: Flavor, run: u64, slots: &[u32]) -> String {
     if flavor == Flavor::TiDb {
         let slots = Vec::from_iter(slots.iter().map(u32::to_string)).join(",");
         return format!(
-            "SELECT -1 - slot, ID FROM redoubt.fence JOIN {CLUSTER_SESSIONS} ON ID = token AND CRC32(HOST) = beat \
+            "SELECT -1 - slot, ID FROM redoubt.fence JOIN {CLUSTER_SESSIONS} ON ID = token AND CRC32(HOST) = beat & 4294967295 \
              WHERE run = {run} AND slot < 0 AND -1 - slot IN ({slots})"
         );
     }
@@ -87,6 +89,24 @@ async fn find(connection: &mut Connection, query: &str) -> Result<Vec<Holder>, F
 /// TiDB hides other users' sessions from a user without PROCESS.
 pub(super) async fn are_visible(session: &mut Session) -> Result<bool, Error> {
     Ok(session.target.flavor != Flavor::TiDb || GlobalGrants::read(session).await?.has_any(&["PROCESS"]))
+}
+
+/// A DDL is not fenced, so a run's session for them has to be seen to have ended.
+pub(super) async fn check_ddl_session_visible(session: &mut Session, run: u64) -> Result<(), Error> {
+    if are_visible(session).await? {
+        return Ok(());
+    }
+    let sql = format!(
+        "SELECT 1 FROM redoubt.fence WHERE run = {run} AND slot = -1 - {DDL_SLOT} AND beat >> 32 <> {OWN_USER}"
+    );
+    if session.rows(super::DOING, sql).await?.is_empty() {
+        return Ok(());
+    }
+    let cause =
+        "a job of another user has stopped unfinished, and this user cannot see whether it may still send a DDL";
+    let user = quoted(&session.target.uri.login.user);
+    let next = format!("Connect as that user, or have an administrator run: GRANT PROCESS ON *.* TO {user}");
+    Err(Error::new(Code::TargetDenied, cause, next))
 }
 
 pub(super) async fn is_held(connection: &mut Connection, run: u64, slot: u32) -> Result<bool, Fault> {

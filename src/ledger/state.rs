@@ -14,13 +14,28 @@ use crate::target::Session;
 pub enum LedgerState {
     Empty,
     Consistent,
+    /// Every job has finished, and some have left their tables at another point of the log than others.
+    Uneven,
     Partial,
     BeingWritten,
 }
 
+#[derive(Clone)]
 pub enum EndPoint {
     Redo(Tso),
     Binlog(Point),
+}
+
+impl EndPoint {
+    fn is_same(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Redo(one), Self::Redo(other)) => one == other,
+            (Self::Binlog(one), Self::Binlog(other)) => {
+                (&one.file.name, one.offset) == (&other.file.name, other.offset)
+            }
+            _ => false,
+        }
+    }
 }
 
 /// A run that was the last to hold some tables.
@@ -36,11 +51,17 @@ pub struct TargetView {
     /// The unfinished ones first.
     pub writers: Vec<Writer>,
     pub seal: Option<Seal>,
+    is_uneven: bool,
 }
 
 impl TargetView {
     pub fn state(&self) -> LedgerState {
-        self.writers.iter().map(|writer| writer.state).max().unwrap_or(LedgerState::Empty)
+        self.writers
+            .iter()
+            .map(|writer| writer.state)
+            .chain(self.is_uneven.then_some(LedgerState::Uneven))
+            .max()
+            .unwrap_or(LedgerState::Empty)
     }
 
     pub async fn read(session: &mut Session) -> Result<Self> {
@@ -50,7 +71,7 @@ impl TargetView {
         for (name, entry) in &stored.entries {
             runs.entry((entry.run, entry.finished)).or_insert((entry, 0)).1 += u64::from(!name.is_schema());
         }
-        let mut writers = Vec::new();
+        let (mut writers, mut points, mut is_uneven) = (Vec::new(), BTreeMap::new(), false);
         for ((run, _), (entry, tables)) in runs {
             let state = match entry.finished {
                 true => LedgerState::Consistent,
@@ -61,12 +82,17 @@ impl TargetView {
                 Some(bookmark) => EndPoint::Binlog(bookmark.position.clone()),
                 None => EndPoint::Redo(entry.applied),
             });
+            if let Some(point) = reached.clone().filter(|_| tables > 0) {
+                // Each choice of tables has a bookmark of its own.
+                let log = if bookmarks.contains_key(&entry.log) { bookmark::PREFIX } else { &entry.log };
+                is_uneven |= !points.entry(log).or_insert_with(|| point.clone()).is_same(&point);
+            }
             writers.push(Writer { state, holder: entry.holder.clone(), tables, reached });
         }
         writers.sort_by_key(|writer| std::cmp::Reverse(writer.state));
         let unfinished_tables =
             writers.iter().filter(|writer| writer.reached.is_none()).map(|writer| writer.tables).sum();
-        Ok(Self { writers, seal: stored.seal.map(|seal| Seal { unfinished_tables, ..seal }) })
+        Ok(Self { writers, is_uneven, seal: stored.seal.map(|seal| Seal { unfinished_tables, ..seal }) })
     }
 }
 

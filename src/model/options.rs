@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::binlog::Start;
-use super::overrides::Override;
+use super::overrides::{Guard, Override};
 use super::{Position, Tso};
 use crate::error::{Error, Result};
 
@@ -127,6 +127,8 @@ impl Options {
 
     /// Adds the options of a resume. Where the two disagree, `newer` wins.
     pub fn amend(&mut self, newer: Self) {
+        // Another job may have finished the target since, so that is asked each time.
+        self.overrides.retain(|old| *old != Guard::GoBack.everywhere());
         for added in newer.overrides {
             self.overrides.retain(|old| *old != added && Some(old) != added.opposite().as_ref());
             self.overrides.push(added);

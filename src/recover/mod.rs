@@ -25,12 +25,14 @@ use crate::binlog::{self, Remark};
 use crate::distributed::channel::Replicas;
 use crate::error::{Details, Error, Result};
 use crate::ledger::admin;
-pub use crate::ledger::state::{LedgerState, EndPoint, TargetView, Writer};
+pub use crate::ledger::state::{EndPoint, LedgerState, TargetView, Writer};
 pub use crate::ledger::{LedgerTable, LedgerView, Seal};
 use crate::model::Range;
 use crate::model::binlog::Point;
 use crate::model::options::JobKind;
-use crate::model::snapshot::Phase;
+use crate::model::snapshot::{
+    Phase, {Snapshot, TargetState},
+};
 use crate::quota::{MIB, Quota};
 use crate::redo::{self, Log};
 use crate::replay::progress::Progress;
@@ -139,7 +141,11 @@ pub async fn run(request: &JobRequest, context: &Context, replicas: Option<&dyn 
     let outcome = match request.kind {
         JobKind::Apply | JobKind::DryRun | JobKind::Verify => apply::apply(request, context, replicas).await,
     };
+    // Progress in binlogs belongs to one choice of tables.
+    let Snapshot { binlog, target_state, .. } = context.progress.snapshot();
+    let are_rules_fixed = binlog.is_some() && target_state == TargetState::Partial;
     let with_own_rules = |mut details: Details| {
+        details.remedies.retain(|remedy| !(are_rules_fixed && remedy.changes_rules()));
         details.remedies =
             details.remedies.into_iter().map(|remedy| remedy.after_rules(&request.options.filter)).collect();
         details

@@ -37,7 +37,7 @@ use serde::{Deserialize, Serialize};
 pub use settings::{ArchivePlace, DEFAULT_ARCHIVE_LAG, Retention, Settings, Start};
 use source::Source;
 pub use status::{ArchiveStatus, Counters, Disk, Gap, Position, Retrying, Sample, Status};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use uri::SourceUri;
@@ -55,6 +55,8 @@ pub struct Handle {
     /// Asked before files are removed. It names an unfinished job that may need them, if there is one. It must not block.
     pub pinned_by: Arc<dyn Fn() -> Option<String> + Send + Sync>,
     pub observe: Arc<dyn Fn(Sample) + Send + Sync>,
+    /// Has the next upload to the archive made at once.
+    pub hurry: Arc<Notify>,
     /// Present where another machine may take the relay over.
     pub lease: Option<Lease>,
 }
@@ -80,7 +82,14 @@ impl Lease {
 impl Default for Handle {
     fn default() -> Self {
         let (pinned_by, observe) = (Arc::new(|| None), Arc::new(|_| ()));
-        Self { cancel: CancellationToken::new(), status: watch::Sender::default(), pinned_by, observe, lease: None }
+        Self {
+            cancel: CancellationToken::new(),
+            status: watch::Sender::default(),
+            pinned_by,
+            observe,
+            hurry: Arc::default(),
+            lease: None,
+        }
     }
 }
 

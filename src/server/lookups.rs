@@ -58,5 +58,8 @@ async fn inspect_here(
     let backup = requests::given(request.from_backup.clone());
     let backup = backup.map(|backup| places::backup(daemon.settings(), &backup)).transpose()?;
     let memory_limit = requests::memory_limit(&request.memory_limit)?;
-    Ok(inspection::answer(daemon.inspect(requests::inspection(log, request)?, backup, memory_limit, role).await?))
+    let storage = request.storage.clone();
+    Ok(inspection::answer(
+        daemon.inspect(&storage, requests::inspection(log, request)?, backup, memory_limit, role).await?,
+    ))
 }

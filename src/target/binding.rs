@@ -6,7 +6,7 @@ use super::catalog::Table;
 use super::column::{Column, Kind, Misfit};
 use super::literal::Value;
 use super::zone::Zone;
-use crate::model::{Cell, Cells, Layout};
+use crate::model::{Cell, Cells, Flavor, Layout};
 
 /// A table with every layout that one segment's rows have. They all have the same key.
 pub struct Bound {
@@ -80,6 +80,13 @@ impl Bound {
             && !self.has_other_unique_index()
             && self.table.unique_indexes().any(|index| index.columns.len() == key.len())
             && self.bindings.iter().all(compared_alike)
+    }
+
+    /// TiDB reads every field as UTF-8, so bytes that are gbk already could pass for other characters.
+    pub fn suits_load_data(&self, flavor: Flavor) -> bool {
+        let is_transcoded =
+            |column: &Column| matches!(column.kind, Kind::Verbatim(_)) && column.charset().starts_with("gb");
+        flavor != Flavor::TiDb || !self.table.columns.iter().any(is_transcoded)
     }
 
     /// Whether a warning that an expression can raise is about a generated column, and not about a logged value.

@@ -282,7 +282,13 @@ fn column(row: &Row, flavor: Flavor) -> Column {
         "json" => Kind::Json,
         "char" | "varchar" => Kind::Text { limit: chars, in_chars: true, padded: data_type == "char", charset },
         "binary" | "varbinary" => Kind::Binary { limit: chars, padded: data_type == "binary" },
-        text if text.ends_with("text") => Kind::Text { limit: bytes, in_chars: false, padded: false, charset },
+        // TiDB gives the limit in bytes as that in characters.
+        text if text.ends_with("text") => Kind::Text {
+            limit: if flavor == Flavor::TiDb { chars } else { bytes },
+            in_chars: false,
+            padded: false,
+            charset,
+        },
         blob if blob.ends_with("blob") => Kind::Binary { limit: bytes, padded: false },
         _ => Kind::Other,
     };

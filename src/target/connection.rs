@@ -10,7 +10,7 @@ use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Opts, Value};
 
 use super::uri::SinkUri;
-use super::{ACCESS_DENIED, Fault, Target};
+use super::{Fault, Target};
 use crate::error::Result;
 use crate::model::Flavor;
 use crate::sync::lock;
@@ -62,11 +62,7 @@ async fn within<T>(timeout: Duration, work: impl Future<Output = mysql_async::Re
 impl Connection {
     pub(super) async fn open(options: Opts, uri: &SinkUri, patience: Duration) -> Result<Self, Fault> {
         let timeout = uri.connect_timeout.min(patience.max(Duration::from_secs(5)));
-        let conn = match within(timeout, Conn::new(options.clone())).await {
-            // The driver cuts an ed25519 challenge that ends in a zero byte, and so one right login in 256 is denied.
-            Err(Fault::Server { code: ACCESS_DENIED, .. }) => within(timeout, Conn::new(options)).await?,
-            conn => conn?,
-        };
+        let conn = within(timeout, Conn::new(options)).await?;
         Ok(Self { conn, flavor: Flavor::MySql, timeout: uri.read_timeout.min(uri.write_timeout) })
     }
 

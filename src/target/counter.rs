@@ -6,6 +6,9 @@ use super::{Connection, Fault, Session};
 use crate::error::{Code, Error, Result};
 use crate::model::{Flavor, TableName, quote};
 
+/// TiDB alters no table that is under `ALTER TABLE … CACHE`.
+const CACHED_TABLE: u16 = 8242;
+
 /// A counter that must not give out `highest`, or anything below it.
 #[derive(Clone, Debug)]
 pub struct Counter {
@@ -53,7 +56,9 @@ impl Counter {
                     .map(|_| None);
             }
             Ok(_) => return Ok(None),
-            Err(fault) if !fault.is_denial() => return Err(fault.into_error(self.doing())),
+            Err(fault) if !fault.is_denial() && fault.code() != Some(CACHED_TABLE) => {
+                return Err(fault.into_error(self.doing()));
+            }
             Err(_) => {}
         }
         session.attempt(&self.doing(), |connection| Box::pin(self.clone().use_up(connection))).await?;

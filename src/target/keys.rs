@@ -7,6 +7,9 @@ use super::column::{Column, Kind};
 use super::literal::{Value, write_hex};
 use crate::model::quote;
 
+/// Equality under the column's collation. Given `=`, or a list of one, TiDB puts the value in the column's place in the test
+/// of the bytes, which then holds for every spelling.
+const LOOSELY_EQUALS: &str = " <=> ";
 /// Longer lists make optimizers give up on the index.
 const LISTED_KEYS: usize = 2000;
 const ALTERNATIVES: usize = 250;
@@ -42,6 +45,7 @@ pub fn write_equality(
     let (before, after) = match column.kind {
         _ if *value == Value::Null => return out.extend(format!("{name} IS NULL").bytes()),
         Kind::Json => (" = CAST(", " AS JSON)"),
+        _ if !column.compares_bytes() => (LOOSELY_EQUALS, ""),
         _ => (" = ", ""),
     };
     out.extend(name.bytes().chain(before.bytes()));
@@ -93,9 +97,12 @@ impl Keys {
         match &self.listed {
             Some((name, exact)) => {
                 let exact = format!(" AND {}", exact.as_deref().unwrap_or_default());
-                for (subject, list) in [(name, &self.plain), (&exact, &self.exact)] {
+                let first = if self.count == 1 && !self.exact.is_empty() { LOOSELY_EQUALS } else { " IN " };
+                for (subject, test, list) in [(name, first, &self.plain), (&exact, " IN ", &self.exact)] {
                     if let Some(list) = list.strip_suffix(b",") {
-                        [subject.as_bytes(), b" IN (", list, b")"].iter().for_each(|part| out.extend_from_slice(part));
+                        [subject.as_bytes(), test.as_bytes(), b"(", list, b")"]
+                            .iter()
+                            .for_each(|part| out.extend_from_slice(part));
                     }
                 }
             }

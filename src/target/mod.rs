@@ -106,8 +106,8 @@ impl Target {
     async fn probe(uri: &SinkUri, retry: &Retry, patience: Duration) -> Result<(Self, Connection), Fault> {
         let mut options = options(uri, &uri.login.password);
         let mut opened = Connection::open(options.clone(), uri, patience).await;
-        if let (Err(Fault::Server { code: ACCESS_DENIED, .. }), Some(decoded)) = (&opened, uri.base64_password()) {
-            options = self::options(uri, &decoded);
+        if is_denied(&opened) {
+            options = uri.base64_password().map_or(options, |decoded| self::options(uri, &decoded));
             opened = Connection::open(options.clone(), uri, patience).await;
         }
         let mut connection = opened?;
@@ -169,7 +169,9 @@ impl Target {
     }
 
     pub async fn connect_in_any_epoch(&self) -> Result<Connection, Fault> {
-        let mut connection = Connection::open(self.options.clone(), &self.uri, self.retry.deadline).await?;
+        let open = || Connection::open(self.options.clone(), &self.uri, self.retry.deadline);
+        let opened = open().await;
+        let mut connection = if self.flavor == Flavor::MariaDb && is_denied(&opened) { open().await? } else { opened? };
         connection.flavor = self.flavor;
         for packet in &self.setup {
             connection.execute(packet).await?;
@@ -190,6 +192,12 @@ impl Target {
 fn version_in(text: &str) -> [u32; 3] {
     let mut numbers = text.split(|c: char| !c.is_ascii_digit()).filter_map(|number| number.parse().ok());
     [(); 3].map(|()| numbers.next().unwrap_or(0))
+}
+
+/// Such a login is worth one more try: the driver cuts MariaDB's ed25519 challenge if it ends in a zero byte, and so one
+/// right login in 256 is denied. More tries could lock the account.
+fn is_denied(opened: &Result<Connection, Fault>) -> bool {
+    matches!(opened, Err(Fault::Server { code: ACCESS_DENIED, .. }))
 }
 
 fn options(uri: &SinkUri, password: &SecretString) -> Opts {

@@ -34,7 +34,10 @@ fn one_job_is_led_from_each_error_to_the_next_and_then_to_success() {
         log.finish(ts(0), ts(3));
     }
     let (storage, until) = (format!("file://{}", text(dir.path())), json!({ "tso": ts(9).to_string() }));
-    daemon.call("StartApply", json!({ "job_id": "a", "storage": storage, "sink_uri": server.uri_with(""), "until": until }));
+    daemon.call(
+        "StartApply",
+        json!({ "job_id": "a", "storage": storage, "sink_uri": server.uri_with(""), "until": until }),
+    );
     let stopped = || daemon.follow("a").run().json().pop().unwrap();
     let mut seen = Vec::new();
     for _ in 0..6 {
@@ -79,9 +82,43 @@ fn a_target_tells_its_own_state_and_a_call_tells_whether_its_job_is_new() {
     daemon.ended("b", "SUCCEEDED");
     daemon.call("Seal", json!({ "job_id": "b", "reason": "promoted" }));
     let now = daemon.call("GetTarget", json!({ "job_id": "a" }));
-    assert_eq!([&now["state"], &now["writers"][0]["jobId"], &now["seal"]["reason"]], ["LEDGER_STATE_CONSISTENT", "b", "promoted"]);
+    assert_eq!(
+        [&now["state"], &now["writers"][0]["jobId"], &now["seal"]["reason"]],
+        ["LEDGER_STATE_CONSISTENT", "b", "promoted"]
+    );
     assert_eq!(number(&now["writers"][0]["reached"]["tso"]), Shop::END);
     daemon.call("ClearLedger", json!({ "job_id": "a" }));
     assert_eq!([&target()["state"], &target()["seal"]], [&json!("LEDGER_STATE_EMPTY"), &Value::Null]);
     shop.assert_recovered(&server);
+}
+
+#[test]
+fn going_back_is_asked_at_each_resume_and_tables_at_two_points_are_not_consistent() {
+    let (server, daemon, dir) = (mariadb(), Daemon::start(""), scratch_dir());
+    let tables = [("a", 100), ("b", 101)].map(|(name, id)| Table::new("app", name, id, "id INT PRIMARY KEY"));
+    let mut log = Log::create(dir.path(), Generation::V2);
+    for table in &tables {
+        server.exec(&table.create_sql());
+        (1..=2).for_each(|id| log.insert(ts(id as u64), table, &row![id]));
+    }
+    log.finish(ts(0), ts(3));
+    let request = |id: &str, more| with(json!({ "job_id": id, "storage": log.uri(), "sink_uri": server.uri() }), more);
+    let succeed = |id: &str, more| {
+        daemon.call("StartApply", request(id, more));
+        daemon.ended(id, "SUCCEEDED");
+        daemon.call("GetTarget", json!({ "job_id": id }))["state"].clone()
+    };
+    let early = json!({ "until": { "tso": ts(1).to_string() } });
+    assert_eq!(succeed("all", early.clone()), "LEDGER_STATE_CONSISTENT");
+    assert_eq!(succeed("one", json!({ "filter": ["app.a"] })), "LEDGER_STATE_UNEVEN");
+    assert_eq!(succeed("rest", json!({})), "LEDGER_STATE_CONSISTENT");
+
+    server.exec("RENAME TABLE app.b TO app.aside");
+    daemon.call("StartApply", request("old", with(early, json!({ "overrides": ["go-back"] }))));
+    daemon.ended("old", "FAILED");
+    server.exec("RENAME TABLE app.aside TO app.b");
+    daemon.call("Resume", json!({ "job_id": "old" }));
+    follow(&daemon, &daemon.ended("old", "NEEDS_INPUT"), "NEEDS_INPUT", "To take the target back", Value::Null);
+    daemon.ended("old", "SUCCEEDED");
+    assert_eq!(server.lines("SELECT id FROM app.a UNION ALL SELECT id FROM app.b"), ["1", "1"]);
 }

@@ -69,7 +69,10 @@ fn a_repeated_start_returns_the_same_job_even_after_a_restart() {
     let ended = daemon.ended("j", "FAILED");
     daemon.terminate();
     daemon.restart("");
-    assert_eq!((daemon.call("StartApply", doomed("j")), &ended["attempts"]), (with(ended.clone(), json!({ "alreadyExisted": true })), &1.into()));
+    assert_eq!(
+        (daemon.call("StartApply", doomed("j")), &ended["attempts"]),
+        (with(ended.clone(), json!({ "alreadyExisted": true })), &1.into())
+    );
     for change in [json!({ "verify": true }), json!({ "sink_uri": "mysql://root:other@127.0.0.1:1/" })] {
         daemon.refused("StartApply", with(doomed("j"), change), "AlreadyExists", "job_id");
     }

@@ -419,3 +419,23 @@ fn an_archive_that_is_newly_set_on_a_stopped_relay_keeps_its_files_until_it_is_d
     daemon.call("ReloadRelay", shop(json!({ "archive": "" })));
     wait_until("the file to go", || !first.exists());
 }
+
+#[test]
+fn a_job_that_needs_the_archive_for_its_start_still_reaches_the_end_of_the_directory() {
+    let (source, target, archive) = (source(), mariadb(), scratch_dir());
+    target.exec("CREATE DATABASE shop; CREATE TABLE shop.seats (id INT PRIMARY KEY)");
+    let from = json!({ "gtid_set": source.gtids() });
+    source.exec("INSERT INTO shop.seats VALUES (1); DO SLEEP(1.1); FLUSH BINARY LOGS");
+    let daemon = Daemon::start(&format!("{}storages.dr.uri = 'file://{}'", naming(&source), text(archive.path())));
+    daemon.call("StartRelay", shop(json!({ "source": "prod", "archive": "dr", "archive_lag": "1s" })));
+    let oldest = caught_up(&daemon, &source)["recoverableFrom"].clone();
+    wait_until("a purge", || daemon.call("PurgeRelay", shop(json!({ "inactive": true })))["filesTotal"] == "1");
+    daemon.call("ReloadRelay", shop(json!({ "archive_lag": "1h" })));
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    source.exec("INSERT INTO shop.seats VALUES (2)");
+    assert_eq!(caught_up(&daemon, &source)["recoverableFrom"], oldest);
+    daemon
+        .call("StartApply", json!({ "job_id": "a", "storage": "relay:shop", "sink_uri": target.uri(), "from": from }));
+    daemon.ended("a", "SUCCEEDED");
+    assert_eq!(target.lines("SELECT id FROM shop.seats"), ["1", "2"]);
+}

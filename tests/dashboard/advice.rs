@@ -54,12 +54,15 @@ fn binlogs_with_a_skip_that_a_later_change_depends_on_are_questioned_by_the_dry_
         let backup = dir.path().join("night #1.sql");
         std::fs::copy(source.backup(&["shop"]).path(), &backup).unwrap();
         stage.server.restore(&backup);
-        let [skipped, dependent, _] =
-            ["UPDATE shop.seats SET price = 0", "UPDATE shop.seats SET price = price + 1 WHERE id = 1", "INSERT INTO shop.seats VALUES (4, 5)"]
-                .map(|sql| {
-                    source.exec(sql);
-                    source.last_gtid()
-                });
+        let [skipped, dependent, _] = [
+            "UPDATE shop.seats SET price = 0",
+            "UPDATE shop.seats SET price = price + 1 WHERE id = 1",
+            "INSERT INTO shop.seats VALUES (4, 5)",
+        ]
+        .map(|sql| {
+            source.exec(sql);
+            source.last_gtid()
+        });
         stage.storage = source.binlog_uri();
         stage.play("dependentSkip", json!({ "backup": backup, "skipped": skipped, "dependent": dependent }));
         assert_eq!(stage.server.lines("SELECT price FROM shop.seats ORDER BY id"), ["10", "10", "10", "5"]);

@@ -212,7 +212,7 @@ export async function liveJob(stage) {
   await page.getByText("Change limits").click();
   await page.getByLabel("Memory quota").fill("plenty");
   await button("Resume").click();
-  await page.getByRole("alert").getByText("memory_limit").waitFor();
+  await page.getByLabel("Memory quota").and(page.locator("[aria-invalid=true]")).waitFor();
   await page.getByLabel("Memory quota").fill("48MiB");
   await button("Resume").click();
   await see("Writing to the target");

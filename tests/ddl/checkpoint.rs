@@ -1,7 +1,7 @@
 //! A DDL at the checkpoint may or may not have run. It takes effect once: on evidence, or on the operator's word.
 
 use redoubt_kit::log::{Ddl, Generation, Table, ts};
-use redoubt_kit::{Server, on_each_flavour, row};
+use redoubt_kit::{Flavour, Server, on_each_flavour, row};
 
 use crate::{Case, table};
 
@@ -30,7 +30,10 @@ fn state(server: &Server) -> (redoubt_kit::Dump, Vec<String>) {
 /// Tries each DDL on a target that has run it and on one that has not.
 fn takes_effect_once(more_setup: &str, evidence: &Evidence, ddls: &[Vec<Ddl>]) {
     on_each_flavour(|server| {
-        for records in ddls {
+        // TiDB cannot drop and add an index of one name in one statement.
+        let can_run =
+            |records: &&Vec<Ddl>| server.flavour() != Flavour::TiDb || !records[0].query.contains("k, ADD INDEX k");
+        for records in ddls.iter().filter(can_run) {
             let sql: String = records.iter().map(|ddl| format!("{};", ddl.query)).collect();
             let case = Case::new(Generation::V2, |log| {
                 records.iter().for_each(|ddl| log.ddl(ts(0), ddl));

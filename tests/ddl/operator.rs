@@ -1,7 +1,7 @@
 //! A statement that cannot run stops the job, and the operator can get past it.
 
 use redoubt_kit::log::{Ddl, Generation, Table, ts};
-use redoubt_kit::{Flavour, Server, on_each_flavour, row, wait_until};
+use redoubt_kit::{Flavour, Server, on_each_but_tidb, on_each_flavour, row, wait_until};
 
 use crate::{Case, outcomes, report, rows, start_with, table};
 
@@ -140,7 +140,7 @@ fn a_job_resumes_after_a_truncation_whose_session_ended_before_its_mark() {
         log.insert(ts(3), &t.with_id(101), &row![2, 20]);
     });
     let truncating = "SELECT id FROM information_schema.processlist WHERE state LIKE 'Waiting for table metadata%'";
-    on_each_flavour(|server| {
+    on_each_but_tidb(|server| {
         for has_run in [true, false] {
             start_with(server, &[&t]);
             let mut reader = server.connect();

@@ -1,7 +1,7 @@
 //! The shapes in which the writers log a DDL, and DDLs whose result depends on more than their text.
 
 use redoubt_kit::log::{Ddl, Generation, Table, ts};
-use redoubt_kit::{on_each_flavour, row};
+use redoubt_kit::{Flavour, on_each_flavour, row};
 
 use crate::{Case, WRITERS, report, rows, start_with, table, tables};
 
@@ -153,7 +153,8 @@ fn a_default_of_the_current_time_gives_old_rows_the_sources_time() {
         ("DATE DEFAULT (CURRENT_DATE)", "2026-12-20"),
     ];
     on_each_flavour(|server| {
-        for (column, time) in columns {
+        // On TiDB, and so on the source too, the old rows of such a DATE show the day on which they are read.
+        for (column, time) in columns.into_iter().take(if server.flavour() == Flavour::TiDb { 2 } else { 3 }) {
             start_with(server, &[&table("t", 100)]);
             server.exec("INSERT INTO app.t VALUES (1, 10)");
             let sink = server.uri_with("time-zone=Asia/Tokyo");

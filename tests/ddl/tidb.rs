@@ -185,8 +185,13 @@ fn a_job_that_the_changefeed_left_running_is_waited_for() {
     let (tidb, server) = imitation();
     server.exec("INSERT INTO app.t VALUES (1, 10)");
     tidb.hold_jobs(true);
-    tidb.begin_job("app", "ALTER TABLE t ADD INDEX (n)");
-    let (case, polled) = (indexing(), tidb.network.on_nth(3, "ddl_jobs", redoubt_kit::Fault::Pass));
+    let (t, sql) = (table("t", 100), "ALTER TABLE t ADD INDEX by_n (n)");
+    tidb.begin_job("app", sql);
+    let case = Case::new(Generation::V2, |log| {
+        log.ddl(ts(0), &Ddl::alter(Ddl::ADD_INDEX, &t, sql));
+        log.insert(ts(1), &t, &row![2, 20]);
+    });
+    let polled = tidb.network.on_nth(3, "ddl_jobs", redoubt_kit::Fault::Pass);
     let running = case.apply_to(tidb.uri()).spawn();
     polled.wait();
     tidb.hold_jobs(false);

@@ -185,7 +185,7 @@ fn suspended_triggers_outlast_a_crash_of_the_target() {
         let start = source.gtids();
         source.exec("INSERT INTO shop.t VALUES (1, 1)");
         let proxy = Proxy::to(target.address());
-        let job = redoubt().apply(&source.binlog_uri(), &target.uri_through(&proxy));
+        let job = redoubt().apply(&source.binlog_uri(), &(target.uri_through(&proxy) + "&row-events=false"));
         target.stop_syncing();
         let dropped = proxy.on_after("DROP TRIGGER", "BEGIN", Fault::Hold);
         let running = job.args(["--from", &start, "--override", "suspend-triggers"]).spawn();

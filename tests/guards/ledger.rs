@@ -139,10 +139,12 @@ fn a_seal_stops_the_running_job_and_later_ones() {
         let held = proxy.on_nth(3, "UPDATE redoubt.progress", Fault::Hold);
         let job = case.apply_to(&(server.uri_through(&proxy) + "&max-txn-row=5&worker-count=1")).spawn();
         held.wait();
+        let written = server.number("SELECT SUM(n) FROM app.t");
+        assert!((1..40).contains(&written));
         assert!(ledger(server, &["seal", "--reason", "promoted at 03:10"]).assert_success().mentions("partial"));
         proxy.release();
         job.wait().assert_refused(&["sealed"]);
-        assert_eq!(server.number("SELECT SUM(n) FROM app.t"), 10);
+        assert_eq!(server.number("SELECT SUM(n) FROM app.t"), written);
 
         case.assert_refused(server, &["promoted at 03:10", "--override sealed"]);
         case.apply(server).args(["--override", "sealed"]).run().assert_success();

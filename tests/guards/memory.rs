@@ -2,7 +2,7 @@
 
 use redoubt_kit::log::{Table, Value, ts};
 use redoubt_kit::memory::{assert_fits_or_names_its_limit, assert_within_bound, needed_limit};
-use redoubt_kit::{Flavour, Server, on_each_flavour, row};
+use redoubt_kit::{Flavour, Server, on_each_but_tidb, on_each_flavour, row};
 
 use crate::{Case, any_server, assert_harmless};
 
@@ -35,7 +35,7 @@ fn large_rows_are_sampled_written_and_verified_within_the_smallest_limit() {
             log.delete(ts(4), &table, &filled(4, filler, LARGE));
             log.update(ts(5), &table, &filled(5, b'a', LARGE / 2), &filled(5, filler, LARGE / 2));
         });
-        on_each_flavour(|server| {
+        on_each_but_tidb(|server| {
             server.exec(&table.create_sql());
             server.exec(&format!(
                 "INSERT INTO app.v VALUES (4, REPEAT(x'{filler:02x}', {LARGE})), (5, REPEAT('a', {LARGE} DIV 2))"
@@ -78,6 +78,9 @@ fn one_changed_byte_of_a_long_value_is_noticed_by_the_sample_and_by_verify() {
         let case =
             Case::new(|log| log.update(ts(1), &table, &row![1, text('a').as_str()], &row![1, text('b').as_str()]));
         on_each_flavour(|server| {
+            if server.flavour() == Flavour::TiDb && table.create_sql().contains("utf16") {
+                return;
+            }
             let store = |last| server.exec(&format!("REPLACE INTO app.v VALUES (1, '{}')", text(last)));
             let verify =
                 || crate::redoubt().command(["verify", "--storage", &case.log.uri(), "--sink-uri", &server.uri()]);

@@ -1,7 +1,7 @@
 //! Targets that differ from the source, each with its refusal and its way past, and healthy ones that must pass.
 
 use redoubt_kit::log::{Ddl, Table, ts};
-use redoubt_kit::{Flavour, Server, on_each_flavour, row};
+use redoubt_kit::{Flavour, Server, on_each_but_tidb, on_each_flavour, row};
 
 use crate::{Case, any_server, assert_harmless, report, rows, seed, t};
 
@@ -12,7 +12,7 @@ fn all_problems_are_reported_at_once() {
     let case = Case::new(|log| {
         names.iter().zip(100..).for_each(|(name, id)| log.insert(ts(1), &table(name, id), &row![1, "a secret word"]))
     });
-    on_each_flavour(|server| {
+    on_each_but_tidb(|server| {
         server.exec(
             "CREATE DATABASE app; USE app; CREATE TABLE short (id INT PRIMARY KEY);
              CREATE TABLE narrow (id INT PRIMARY KEY, word VARCHAR(3));

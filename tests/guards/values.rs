@@ -34,7 +34,9 @@ fn a_value_that_would_be_changed_is_refused_with_its_column() {
             "CREATE DATABASE app; CREATE TABLE app.v (id INT PRIMARY KEY{})",
             columns(|misfit| misfit.1)
         ));
-        case.assert_refused(server, &names.iter().map(String::as_str).collect::<Vec<_>>());
+        // TiDB's latin1 takes any text.
+        let is_misfit = |name: &&String| server.flavour() != Flavour::TiDb || !name.ends_with("c8x");
+        case.assert_refused(server, &names.iter().filter(is_misfit).map(String::as_str).collect::<Vec<_>>());
     });
 }
 
@@ -72,9 +74,13 @@ fn awkward_values_keep_their_bytes_on_every_route() {
             case.apply_to(&(server.uri() + route)).arg("--verify").run().assert_success();
             let stored = server
                 .lines("SELECT HEX(latin), HEX(t), HEX(b), e + 0, CONCAT(day), y + 0, bits + 0 FROM app.v ORDER BY id");
+            let latin = if server.flavour() == Flavour::TiDb { "C3A9E282AC" } else { "E980" };
             assert_eq!(
                 stored,
-                ["E980\t5C4E\t090A5C0027FF\t0\t0000-00-00\t0\t5", "E980\t4E554C4C0D\t\t1\t2026-02-30\t2000\t0"],
+                [
+                    "E980\t5C4E\t090A5C0027FF\t0\t0000-00-00\t0\t5",
+                    &format!("{latin}\t4E554C4C0D\t\t1\t2026-02-30\t2000\t0")
+                ],
                 "{route}"
             );
         }

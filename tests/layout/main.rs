@@ -117,9 +117,13 @@ fn a_type_name_has_one_meaning_in_a_module_tree() {
 
 #[test]
 fn the_sentences_of_a_job_name_no_flag() {
-    let flag = Regex::new(r#"(?m)^[^/\n]*"[^"\n]*--(override|skip-|replace-|until|before|filter|memory-|show-|from|changefeed)"#).unwrap();
-    let is_heard_in_the_dashboard =
-        |module: &[String]| ["daemon", "replay", "ledger", "redo", "binlog", "target", "quota"].contains(&module[0].as_str());
+    let flag = Regex::new(
+        r#"(?m)^[^/\n]*"[^"\n]*--(override|skip-|replace-|until|before|filter|memory-|show-|from|changefeed)"#,
+    )
+    .unwrap();
+    let is_heard_in_the_dashboard = |module: &[String]| {
+        ["daemon", "replay", "ledger", "redo", "binlog", "target", "quota"].contains(&module[0].as_str())
+    };
     let naming = source().into_iter().filter(|(module, text)| is_heard_in_the_dashboard(module) && flag.is_match(text));
     assert_eq!(Vec::from_iter(naming.map(|(module, _)| module.join("::"))), [""; 0]);
 }

@@ -46,6 +46,17 @@ fn cascades_are_refused_where_foreign_keys_are_off() {
         tidb.exec("SET GLOBAL tidb_enable_foreign_key = OFF");
         source.exec("DELETE FROM app.parent WHERE id = 1");
         apply().assert_refused(&["app.parent", "foreign keys off"]);
+        tidb.exec(&format!("DROP DATABASE app; {SETUP}; SET GLOBAL tidb_enable_foreign_key = ON"));
+        apply().assert_refused(&["app.child", "never runs it"]);
         assert_eq!(tidb.number("SELECT COUNT(*) FROM app.parent"), 2);
+    });
+}
+
+#[test]
+fn gbk_that_is_also_utf8_keeps_its_meaning() {
+    with_pair(|source, tidb, apply| {
+        source.exec("CREATE TABLE app.words (id INT PRIMARY KEY, word VARCHAR(9) CHARSET gbk); INSERT INTO app.words VALUES (1, '小')");
+        apply().assert_success();
+        assert_eq!(tidb.lines("SELECT word FROM app.words"), ["小"]);
     });
 }

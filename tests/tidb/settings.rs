@@ -73,7 +73,10 @@ fn no_node_keeps_a_range_of_ids_that_the_log_has_used() {
         "SELECT job_type FROM information_schema.ddl_jobs WHERE table_name = 'counted' ORDER BY job_id DESC LIMIT 1";
     assert_eq!(server.lines(newest), ["rebase auto_increment ID"]);
 
-    server.exec("DROP DATABASE redoubt; TRUNCATE app.counted");
+    server.exec("DROP DATABASE redoubt; TRUNCATE app.counted; ALTER TABLE app.counted CACHE");
+    assert!(redo.apply(&server.uri()).run().assert_success().mentions("AUTO_INCREMENT = 0"));
+
+    server.exec("DROP DATABASE redoubt; ALTER TABLE app.counted NOCACHE; TRUNCATE app.counted");
     let output = redo.apply(&modest_user(&server, "SELECT, INSERT, DELETE")).run();
     assert!(output.assert_success().mentions("ALTER TABLE `app`.`counted` AUTO_INCREMENT = 0"), "{output}");
 }

@@ -178,7 +178,10 @@ impl Jobs {
             still_ours(insist(&live.cancel, || self.node.store.replace_request(job, &request)).await?)?;
             resolved.request.options.from = spec.options.from.clone();
         }
-        let shortfall = live.cancel.run_until_cancelled(self.relays.ready_for_reading(&spec.storage)).await;
+        let shortfall = live
+            .cancel
+            .run_until_cancelled(self.relays.ready_for_reading(&spec.storage, &mut resolved.request.log.storage))
+            .await;
         let shortfall = shortfall.ok_or_else(Error::cancelled)??;
         let (began, mut first_clash) = (Instant::now(), None);
         loop {

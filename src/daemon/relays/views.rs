@@ -33,6 +33,11 @@ fn is_read_from_archive(record: &Record, status: &Status) -> bool {
     !record.archive.is_empty() && (record.has_moved || reaches_further && status.obstacle.is_none())
 }
 
+/// Whether the archive has all that the relay had that long ago.
+fn is_level(status: &Status, ago: Duration) -> bool {
+    status.archive.as_ref().is_some_and(|archive| archive.lag_bytes == 0 || archive.lag_seconds < ago.as_secs_f64())
+}
+
 fn only_on_owner(record: &Record) -> String {
     format!("relay {} has no archive, and its files are on the replica {}", record.id, record.owner)
 }
@@ -160,10 +165,32 @@ impl Relays {
         if places::relay_id(storage).is_some() { self.read().await } else { Ok(()) }
     }
 
+    /// The relay, if this replica has its directory and that has been the relay's all along.
+    fn at_home(&self, record: &Record) -> Option<Arc<LiveRelay>> {
+        self.own(&record.id).filter(|_| (!record.has_moved || record.archive.is_empty()) && self.has_files(record))
+    }
+
     /// Whether this replica reads the relay's log from its directory.
     fn reads_directory(&self, record: &Record) -> bool {
-        let own = self.own(&record.id).filter(|_| self.has_files(record));
-        own.is_some_and(|live| !is_read_from_archive(record, &live.handle.status.borrow()))
+        self.at_home(record).is_some_and(|live| !is_read_from_archive(record, &live.handle.status.borrow()))
+    }
+
+    /// Has the archive of a relay that is at home brought up to the directory. If that fails, gives the directory, which
+    /// at least has the log's end.
+    async fn level_archive(&self, live: &LiveRelay) -> Option<SecretString> {
+        let began = Instant::now();
+        loop {
+            let (record, status) = live.view();
+            if !is_read_from_archive(&record, &status) || began.elapsed() > ARCHIVE_WAIT {
+                return Some(places::file_uri(&record.dir));
+            }
+            if !record.is_running || began.elapsed().checked_sub(LAG_AGE).is_some_and(|since| is_level(&status, since))
+            {
+                return None;
+            }
+            live.handle.hurry.notify_one();
+            tokio::time::sleep(LAG_AGE / 4).await;
+        }
     }
 
     /// The storage URI of a relay's log: its directory if that is here and holds all of it, and else its archive.
@@ -183,12 +210,12 @@ impl Relays {
     /// `None` if a job may read the relay's log on any replica; else whether this is the one that it must run on. The
     /// directory is preferred, since the archive lags behind it.
     pub(in crate::daemon) fn is_read_only_here(&self, id: &str) -> Option<bool> {
-        let Some((record, status)) = self.view(id) else { return Some(false) };
-        if self.reads_directory(&record) {
+        let Some((record, _)) = self.view(id) else { return Some(false) };
+        if self.at_home(&record).is_some() {
             return Some(true);
         }
         let is_elsewhere = self.own(id).is_none() && lock(&self.stored).get(id).is_some_and(|it| it.is_owner_live);
-        (record.archive.is_empty() || is_elsewhere && !is_read_from_archive(&record, &status)).then_some(false)
+        (record.archive.is_empty() || is_elsewhere && !record.has_moved).then_some(false)
     }
 
     /// The tenure of the replica that has the relay's directory, if the log is to be read from there and not here.
@@ -209,13 +236,28 @@ impl Relays {
         }
     }
 
+    /// For a relay that is at home, makes `uri` a place that has the end of its log.
+    pub(in crate::daemon) async fn reach_the_end(&self, storage: &str, uri: &mut SecretString) {
+        let Some((record, _)) = places::relay_id(storage).and_then(|id| self.view(id)) else { return };
+        if let Some(live) = self.at_home(&record)
+            && let Some(directory) = self.level_archive(&live).await
+        {
+            *uri = directory;
+        }
+    }
+
     /// Where a job is to read a relay's archive, waits for that to hold what the relay has now. Gives a warning if it
     /// does not get there.
-    pub(in crate::daemon) async fn ready_for_reading(&self, storage: &str) -> Result<Option<String>> {
+    pub(in crate::daemon) async fn ready_for_reading(
+        &self,
+        storage: &str,
+        uri: &mut SecretString,
+    ) -> Result<Option<String>> {
         self.check_readable(storage)?;
+        self.reach_the_end(storage, uri).await;
         let (began, mut back_at) = (Instant::now(), None);
         while let Some((record, status)) = places::relay_id(storage).and_then(|id| self.view(id)) {
-            if self.reads_directory(&record) {
+            if self.at_home(&record).is_some() {
                 break;
             }
             let (id, is_short) = (&record.id, status.reach() < record.reached);
@@ -224,10 +266,10 @@ impl Relays {
             if record.is_running && (status.caught_up == Some(true) || !is_short && has_tried) {
                 back_at.get_or_insert_with(Instant::now);
             }
-            let is_level = |since: Duration| {
-                status.archive.as_ref().is_some_and(|it| it.lag_bytes == 0 || it.lag_seconds < since.as_secs_f64())
-            };
-            if back_at.and_then(|at: Instant| at.elapsed().checked_sub(LAG_AGE)).is_some_and(is_level) {
+            if back_at
+                .and_then(|at: Instant| at.elapsed().checked_sub(LAG_AGE))
+                .is_some_and(|since| is_level(&status, since))
+            {
                 break;
             }
             let is_awaited = record.is_running || record.error.as_ref().is_some_and(|it| it.code == Code::RelayBusy);

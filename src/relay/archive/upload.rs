@@ -168,7 +168,8 @@ impl<'a> Session<'a> {
             if is_last {
                 return Ok(());
             }
-            let pause = over.run_until_cancelled(tokio::time::sleep_until((began + self.archive.period).into()));
+            let hurry = self.archive.relay.handle.hurry.notified();
+            let pause = over.run_until_cancelled(tokio::time::timeout_at((began + self.archive.period).into(), hurry));
             cancel.run_until_cancelled(pause).await.ok_or_else(Error::cancelled)?;
         }
     }

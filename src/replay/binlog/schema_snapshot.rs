@@ -38,6 +38,7 @@ pub struct SchemaSnapshot {
     /// Tables that keys refer to and the target lacks, or does not show.
     pub absent_parents: BTreeSet<TableName>,
     pub unseen_children: UnseenChildren,
+    pub child_with_idle_key: Option<TableName>,
     /// Whether or not they are suspended.
     pub triggers: Triggers,
     /// Tables that may have triggers which the user cannot see. They are looked for only if there is an applier.
@@ -66,6 +67,7 @@ impl SchemaSnapshot {
         let applier = Applier::probe(&binlog.format_description(), source, session).await?;
         let mut snapshot = Self {
             catalog: Catalog::load_with_all_schemas(session, &names).await?.verbatim(),
+            child_with_idle_key: objects::child_with_idle_key(session, &names).await?,
             names,
             keys: ForeignKeys::default(),
             absent_parents: BTreeSet::new(),

@@ -364,7 +364,8 @@ impl<'a> SliceWriter<'a> {
     }
 
     async fn raise_counters(&mut self, folded: &[Arc<Ready>], session: &mut Session) -> Result<()> {
-        for counter in folded.iter().filter_map(|ready| ready.counter()) {
+        let flavor = session.target.flavor;
+        for counter in folded.iter().filter_map(|ready| ready.counter(flavor)) {
             if counter.is_behind(session).await? {
                 let name = session.target.spelling.of(&counter.table);
                 let was_noted = self.bookmark.create_times.iter().any(|(known, _)| *known == name);

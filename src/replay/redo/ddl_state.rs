@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use super::plan::{Plan, RedoStep, WHOLE};
 use super::script::{self, Script};
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Remedy, Result};
 use crate::ledger::Stored;
 use crate::ledger::once::{Mark, MarkKey};
 use crate::ledger::ticdc::{Reached, SinkPositions};
@@ -121,7 +121,11 @@ pub async fn find(sources: &Sources<'_>, session: &mut Session, findings: &mut F
             let step_text = step.describe();
             let cause = format!("the target is past {step_text}, which lies after the stop point and cannot be undone");
             let next = format!("Stop at {} or later, or restore the target from a backup.", step.commit);
-            findings.refuse(Error::new(Code::TargetMismatch, cause, next));
+            findings.refuse(Error::new(Code::TargetMismatch, cause, next).with_remedy(Remedy::asking(
+                "To stop later",
+                "until",
+                "POINT",
+            )));
         }
         if !state.is_done() {
             waiting.add(step);

@@ -114,7 +114,7 @@ impl PlanWriter<'_> {
     async fn admit(&mut self, mut units: Vec<Arc<Ready>>, closings: &mut Closings, slot: &mut Slot) -> Result<()> {
         for ready in &units {
             let closing = closings.entry(ready.unit.segment.closed_by).or_default();
-            closing.counters.extend(ready.counter());
+            closing.counters.extend(ready.counter(slot.fence.target.flavor));
             closing.unverified.extend(self.job.options.verify.then(|| ready.clone()));
         }
         units.retain(|ready| !ready.unit.remaining().is_empty());

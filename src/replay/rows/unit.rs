@@ -10,7 +10,7 @@ use super::sort::merge;
 use super::split::{Segment, Sorted};
 use crate::error::{Code, Error, Remedy, Result};
 use crate::ledger::{Entry, Watermark};
-use crate::model::{TableName, Tso};
+use crate::model::{Flavor, TableName, Tso};
 use crate::replay::job::{Findings, Job};
 use crate::replay::progress::Progress;
 use crate::target::binding::Bound;
@@ -48,8 +48,9 @@ pub struct Ready {
 }
 
 impl Ready {
-    /// Its table's AUTO_INCREMENT counter, if writing the outcomes may leave that below an id that the log has.
-    pub fn counter(&self) -> Option<Counter> {
+    /// Its table's AUTO_INCREMENT counter, if writing the outcomes may leave that below an id that the log has. On
+    /// TiDB any write may, since it moves only the counter of the node that takes it.
+    pub fn counter(&self, flavor: Flavor) -> Option<Counter> {
         let tally = &self.unit.segment.tally;
         let highest = |name: &str| {
             let of_layouts = self.bound.bindings.iter().zip(&tally.highest);
@@ -61,7 +62,7 @@ impl Ready {
                 .max()
                 .unwrap_or(0)
         };
-        Counter::of(&self.bound.table, highest).filter(|_| tally.removes)
+        Counter::of(&self.bound.table, highest).filter(|_| tally.removes || flavor == Flavor::TiDb)
     }
 }
 

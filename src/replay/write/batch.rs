@@ -67,7 +67,8 @@ impl Writing {
             false if bound.may_replace() && self.target.uri.fast_paths.replace != Some(false) => Existing::Replace,
             false => Existing::Delete,
         };
-        let mut method = Method { load_data: self.loads_data.load(Relaxed), existing };
+        let mut method =
+            Method { load_data: self.loads_data.load(Relaxed) && bound.suits_load_data(self.target.flavor), existing };
         let settled = self.settle_repeated_hours(slot, batch).await?;
         let mut rendered = self.render(batch, method, &settled).await?;
         let (mut attempts, mut deletes_only, mut began) = (self.target.retry.begin(), false, Instant::now());
@@ -255,12 +256,14 @@ pub(super) async fn run_put(
     let (warnings, counted) = send(connection, statement, max_packet).await?;
     if warnings > 0 {
         let shown = connection.rows("SHOW WARNINGS").await?;
+        // TiDB's LOAD DATA refuses dates that INSERT takes, and names no column when it does.
+        let names_columns = connection.flavor != Flavor::TiDb || !matches!(statement.data, Some(Data::Lines(_)));
         for warning in &shown {
             let (code, message) = (warning.number(1).unwrap_or(0) as u16, warning.text(2));
             let is_harmless = HARMLESS_WARNINGS.contains(&code)
                 || code == UNNUMBERED && message.contains("dynamic pruning")
                 || code == DATA_TRUNCATED && bound.names_an_enum(&message)
-                || EXPRESSION_WARNINGS.contains(&code) && bound.names_only_generated(&message);
+                || EXPRESSION_WARNINGS.contains(&code) && names_columns && bound.names_only_generated(&message);
             if !is_harmless {
                 return Err(Trouble::Warning(Fault::Server { code, message: message.into() }));
             }

@@ -28,7 +28,7 @@ export function form(submit, ...children) {
       picked = fault.picked;
       fill(errors, h("div", { class: "notice bad" }, fault.element));
     } else if (found && control instanceof HTMLElement) {
-      fill(atField, found.cause);
+      fill(atField, found.cause.replace(`${found.field}: `, ""));
       control.after(atField);
       control.ariaInvalid = "true";
       reveal(control);
@@ -43,7 +43,7 @@ export function form(submit, ...children) {
     element.ariaBusy = "true";
     try {
       const answers = picked();
-      picked = () => answers;
+      picked = () => [];
       fill(errors);
       atField.remove();
       for (const control of element.querySelectorAll("[aria-invalid]")) control.ariaInvalid = null;

@@ -6,7 +6,7 @@ import { binlogPoints } from "./binlog.js";
 import { remarks } from "./details.js";
 import { fill, h, patch } from "./dom.js";
 import { forgetDraft, isHarmless, recall, remember } from "./draft.js";
-import { targetName, withoutSecrets } from "./format.js";
+import { targetName, withoutLogin, withoutSecrets } from "./format.js";
 import { form } from "./forms.js";
 import { places } from "./places.js";
 import { START, STOP, answered, problem } from "./problem.js";
@@ -55,8 +55,12 @@ const route = (request) =>
     h("code", {}, targetOf(request)),
   );
 
-/** Answers are about one log and one target. @param {Fields} request */
-const answersKey = (request) => `answers ${withoutSecrets(request.storage)} ${request.changefeed} ${targetOf(request)}`;
+/** Answers are about one log and one target, and would replace rules or a zone that were typed later.
+ * @param {Fields} request */
+function answersKey(request) {
+  const { storage, changefeed, filter, time_zone } = request;
+  return `answers ${[withoutSecrets(storage), changefeed, targetOf(request), time_zone, ...filter.map(withoutLogin)]}`;
+}
 
 /** @type {(request: Fields, answers: Answer[]) => void} */
 const keepAnswers = (request, answers) =>

@@ -18,6 +18,7 @@ const LOOK_EVERY_MS = 3000;
 const STATES = {
   empty: ["", "The target's ledger records no recovery."],
   consistent: ["good", "The target is consistent."],
+  uneven: ["warn", "The target's tables are at different points of the log."],
   partial: ["warn", "The target is partly written. Do not use it."],
   being_written: ["busy", "The target is being written. Do not use it yet."],
 };

@@ -17,6 +17,7 @@ const TONES = {
   applied: "good",
   failed: "bad",
   partial: "warn",
+  uneven: "warn",
   interrupted: "warn",
   needs_input: "warn",
   stopping: "warn",

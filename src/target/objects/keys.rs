@@ -4,7 +4,7 @@
 //! is a privilege to write the whole schema. InnoDB's dictionary lists all. MySQL shows it to every user, and MariaDB to
 //! one with PROCESS.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::DOING;
 use crate::error::Result;
@@ -74,6 +74,21 @@ pub async fn all_keys(session: &mut Session) -> Result<AllKeys> {
     }
     let is_complete = super::unseen::sees_all_tables(session, None).await?;
     Ok(AllKeys { keys, is_complete })
+}
+
+/// A child of one of `parents` with a cascade that never runs: TiDB lists a key that was made while foreign keys were off.
+pub async fn child_with_idle_key(session: &mut Session, parents: &BTreeSet<TableName>) -> Result<Option<TableName>> {
+    if session.target.flavor != Flavor::TiDb {
+        return Ok(None);
+    }
+    let cascades = |key: &ForeignKey| [key.on_delete, key.on_update] != [Effect::Nothing; 2];
+    for key in listed_keys(session).await?.into_iter().filter(|key| cascades(key) && parents.contains(&key.parent)) {
+        let shown = session.try_rows(DOING, format!("SHOW CREATE TABLE {}", key.child.quoted())).await?;
+        if shown.iter().flatten().any(|row| row.text(1).contains("/* FOREIGN KEY INVALID */")) {
+            return Ok(Some(key.child));
+        }
+    }
+    Ok(None)
 }
 
 async fn listed_keys(session: &mut Session) -> Result<Vec<ForeignKey>> {

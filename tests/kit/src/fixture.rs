@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+use crate::Flavour;
 use crate::server::Server;
 
 #[derive(Clone, Debug, Deserialize)]
@@ -70,7 +71,14 @@ impl Fixture {
             |cell: &String| cell.replace('\\', "\\\\").replace('\t', "\\t").replace('\n', "\\n").replace('\0', "\\0");
         let rows = server.connect().texts(&self.text("check.sql"));
         let mut found: Vec<_> = rows.iter().map(|row| row.iter().map(escape).collect::<Vec<_>>().join("\t")).collect();
-        let mut expected: Vec<_> = self.text("expected.tsv").split_terminator('\n').map(String::from).collect();
+        // TiDB keeps latin1 text in the UTF-8 that it came in.
+        let latin1 = if server.flavour() == Flavour::TiDb { "x636166C3A920C3BF" } else { "x636166E920FF" };
+        let mut expected: Vec<_> = self
+            .text("expected.tsv")
+            .replace("x636166E920FF", latin1)
+            .split_terminator('\n')
+            .map(String::from)
+            .collect();
         found.sort();
         expected.sort();
         assert_eq!(found, expected, "{}", self.name);

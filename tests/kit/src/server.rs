@@ -411,7 +411,8 @@ impl Server {
     /// What a test may have changed outside its schemas.
     fn settings(&self) -> mysql_async::Result<Settings> {
         let zones = if self.flavour == Flavour::TiDb { "" } else { "; SELECT COUNT(*) FROM mysql.time_zone_name" };
-        self.try_connect(&[])?.try_rows(format!("SHOW GLOBAL VARIABLES; SELECT user, host FROM mysql.user ORDER BY 1, 2{zones}"))
+        self.try_connect(&[])?
+            .try_rows(format!("SHOW GLOBAL VARIABLES; SELECT user, host FROM mysql.user ORDER BY 1, 2{zones}"))
     }
 }
 

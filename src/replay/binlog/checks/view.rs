@@ -44,9 +44,15 @@ impl View<'_> {
             );
         }
         let cascading = modes.in_order.iter().filter(|(_, mode)| mode.cascades != Verbs::default());
-        for (name, _) in cascading.filter(|_| !self.target.runs_cascades) {
-            let cause = format!("the log leaves the cascades of {name} to the target, which has foreign keys off");
-            let next = "Recover into TiDB v6.6 or later, with tidb_enable_foreign_key on.";
+        for (name, _) in cascading {
+            let lack = match &self.snapshot.child_with_idle_key {
+                _ if !self.target.runs_cascades => "has foreign keys off".to_owned(),
+                Some(child) => format!("made the foreign key of {child} while they were off, and never runs it"),
+                None => break,
+            };
+            let cause = format!("the log leaves the cascades of {name} to the target, which {lack}");
+            let next =
+                "Use TiDB v6.6 or later, turn tidb_enable_foreign_key on, and only then create the foreign keys.";
             findings.refuse(Error::new(Code::TargetMismatch, cause, next));
         }
         for (name, usage) in slice.uses.iter().filter(|(_, usage)| usage.is_selected && usage.is_tainted) {

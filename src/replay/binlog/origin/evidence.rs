@@ -93,7 +93,11 @@ pub async fn check_leftovers(
     findings: &mut Findings<'_>,
 ) -> Result<()> {
     for (name, created) in earlier.create_times.iter().filter(|(_, created)| *created != 0) {
-        if objects::create_time(session, name).await? != *created {
+        let now = match earlier.create_times_server_id {
+            Some(_) => objects::incarnation(session, name).await?,
+            None => objects::create_time(session, name).await?,
+        };
+        if now != *created {
             continue;
         }
         let first_step = slices.iter().flat_map(|slice| &slice.steps).find(|step| step.changes(name));

@@ -129,11 +129,16 @@ async fn evict_found(connection: &mut Connection, query: &str, patient: bool) ->
         let mut waiting = false;
         for Holder { slot, session } in find(connection, query).await? {
             let is_awaited = slot == DDL_SLOT && patient;
-            // A KILL need not reach another node of TiDB. The fence alone stops a writer there.
-            waiting |= is_awaited || connection.flavor != Flavor::TiDb;
+            let is_tidb = connection.flavor == Flavor::TiDb;
+            waiting |= is_awaited || !is_tidb;
             if is_awaited && is_working(connection, session).await? {
                 since = Instant::now();
                 tokio::time::sleep(10 * POLL).await;
+                continue;
+            }
+            // Killing a session in a transaction can crash TiDB. The fence stops a writer there, once its transaction has ended
+            // or timed out.
+            if is_tidb && (slot != DDL_SLOT || is_in_transaction(connection, session).await?) {
                 continue;
             }
             match connection.execute(format!("KILL {session}")).await {
@@ -150,6 +155,13 @@ async fn evict_found(connection: &mut Connection, query: &str, patient: bool) ->
         }
         tokio::time::sleep(POLL).await;
     }
+}
+
+async fn is_in_transaction(connection: &mut Connection, session: u64) -> Result<bool, Fault> {
+    Ok(!connection
+        .rows(format!("SELECT 1 FROM {CLUSTER_SESSIONS} WHERE ID = {session} AND TxnStart <> ''"))
+        .await?
+        .is_empty())
 }
 
 /// Behind a load balancer, the session may be on another node than this connection.

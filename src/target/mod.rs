@@ -247,7 +247,7 @@ async fn set_up(connection: &mut Connection, flavor: Flavor, skips_binlog: bool)
             "max_execution_time = 0",
             // The most that it can be. The default limits a row to 6 MiB.
             "tidb_txn_entry_size_limit = 125829120",
-            // A KILL may not reach the session of a stalled process, which holds its fence row.
+            // The session of a stalled process holds its fence row, and is not killed.
             "tidb_idle_transaction_timeout = 15",
             "tidb_cdc_write_source = 1",
             "allow_auto_random_explicit_insert = 1",

@@ -99,7 +99,8 @@ const stage = {
   tab: (name) => page.getByRole("tab", { name }),
   state: (text) => page.locator(".title").getByText(text, { exact: true }).waitFor(),
   run,
-  start: (id, ...flags) => run("jobs", "start", "--job-id", id, "--storage", "prod-redo", "--target", "standby", ...flags),
+  start: (id, ...flags) =>
+    run("jobs", "start", "--job-id", id, "--storage", "prod-redo", "--target", "standby", ...flags),
 };
 
 let outcome = "passed";

@@ -186,7 +186,9 @@ export async function relayAdvice(stage) {
 }
 
 export async function lostReplica({ page, open, see, ask, run }) {
-  const { owner } = JSON.parse(run("relays", "start", "shop", "--source", "prod", "--server", (await ask("address", "r1"))[0], "--json"));
+  const { owner } = JSON.parse(
+    run("relays", "start", "shop", "--source", "prod", "--server", (await ask("address", "r1"))[0], "--json"),
+  );
   assert.equal(owner, "r1");
   await open("#/relays/shop");
   await page.getByRole("link", { name: "Recover from it" }).waitFor();

@@ -54,7 +54,18 @@ export async function oldJob({ page, open, see, button, state, review, sql, star
 
   // The same server, by its URI.
   const uri = `mysql://root@${database}/?time-zone=UTC`;
-  run("jobs", "start", "--job-id", "new", "--storage", storage, "--sink-uri", uri, "--wait", "--until=2026-12-20T09:06:00Z");
+  run(
+    "jobs",
+    "start",
+    "--job-id",
+    "new",
+    "--storage",
+    storage,
+    "--sink-uri",
+    uri,
+    "--wait",
+    "--until=2026-12-20T09:06:00Z",
+  );
   await see("The target is consistent.");
   await page.getByRole("link", { name: "new", exact: true }).waitFor();
   await button("Resume").click();

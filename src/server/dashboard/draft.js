@@ -7,7 +7,8 @@ const all = () => JSON.parse(sessionStorage.getItem(KEY) ?? "{}");
 
 /** False for a URI with a password, or with any option but a zone. @param {string} text */
 export const isHarmless = (text) =>
-  !/@|:\/\//.test(text) || /^[a-z][\w+]*:\/\/([^:@/?]*@)?([^:@/?]|:\d)*(\/[^@?]*)?(\?time-zone=[\w/+:-]*)?$/i.test(text);
+  !/@|:\/\//.test(text) ||
+  /^[a-z][\w+]*:\/\/([^:@/?]*@)?([^:@/?]|:\d)*(\/[^@?]*)?(\?time-zone=[\w/+:-]*)?$/i.test(text);
 
 /** @type {(name: string) => any} */
 export const recall = (name) => all()[name];

@@ -12,17 +12,7 @@ import { MODES, busiestTables, progress, rejoining, verdict } from "./progress.j
 import { shares } from "./shares.js";
 import { sealNotices, targetNotice, targetRemedies, watchTarget } from "./target.js";
 import { timeline } from "./timeline.js";
-import {
-  actions,
-  badge,
-  button,
-  failure,
-  field,
-  input,
-  notice,
-  submitButton,
-  typedConfirmation,
-} from "./widgets.js";
+import { actions, badge, button, failure, field, input, notice, submitButton, typedConfirmation } from "./widgets.js";
 
 /** @import {Child} from "./dom.js" */
 /** @import {Look} from "./target.js" */
@@ -53,14 +43,18 @@ function targetState(job, look) {
     const why = "The target has been restored since, or its ledger cleared, or the job ran without one.";
     return notice("warn", "The target's ledger does not know this job.", `${why} ${then}`);
   }
-  const isIdle = job.state === "succeeded" && !job.rows_written && !job.report?.ddls.some((ddl) => ddl.outcome === "applied");
+  const isIdle =
+    job.state === "succeeded" && !job.rows_written && !job.report?.ddls.some((ddl) => ddl.outcome === "applied");
   return [targetNotice(look), notice("", isIdle ? "This job found nothing to write." : then)];
 }
 
 /** @type {(context: Context, job: Job, act: (method: string, fields: Fields) => Promise<void>) => HTMLElement} */
 function resumeForm({ daemon: { can_spread: canSpread, storages }, signal }, job, act) {
   const named = storages.some(({ name }) => name === job.storage) ? `/${job.storage}` : "";
-  const others = { ...targetRemedies(signal, job.job_id, job.target), Inspect: () => (location.hash = `#/new${named}`) };
+  const others = {
+    ...targetRemedies(signal, job.job_id, job.target),
+    Inspect: () => (location.hash = `#/new${named}`),
+  };
   const fault = job.error && job.state !== "cancelled" ? problem(job.error, { ticks: ["Resume"], others }) : undefined;
   const memory = input({ placeholder: "512MiB", "data-field": "memory_limit" });
   const rate = input({ type: "number", min: 0 });
@@ -79,7 +73,11 @@ function resumeForm({ daemon: { can_spread: canSpread, storages }, signal }, job
   );
   const rows = () => (rate.value ? rate.valueAsNumber : undefined);
   const submit = () => {
-    const own = { memory_limit: memory.value.trim(), max_rows_per_second: rows(), replicas: replicas.valueAsNumber || undefined };
+    const own = {
+      memory_limit: memory.value.trim(),
+      max_rows_per_second: rows(),
+      replicas: replicas.valueAsNumber || undefined,
+    };
     return act("Resume", answered(own, fault?.picked() ?? []));
   };
   return form(submit, fault?.element, limits, actions(submitButton("Resume")));

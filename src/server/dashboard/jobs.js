@@ -48,7 +48,9 @@ export function jobsPage({ daemon, signal }) {
   const selection = h(
     "select",
     { "aria-label": "Show" },
-    Object.keys(SELECTIONS).map((name) => h("option", { selected: name === sessionStorage.getItem(SELECTION_KEY) }, name)),
+    Object.keys(SELECTIONS).map((name) =>
+      h("option", { selected: name === sessionStorage.getItem(SELECTION_KEY) }, name),
+    ),
   );
   selection.addEventListener("input", () => sessionStorage.setItem(SELECTION_KEY, selection.value));
   /** By target. @type {Map<string, Look>} */

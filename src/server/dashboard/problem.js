@@ -26,7 +26,10 @@ const INPUTS = {
   until: ["Point to stop at", (text) => ({ until: anyPoint(text) })],
   before: ["Point to stop before", (text) => ({ before: anyPoint(text) })],
   filter: ["Table rules, with spaces between", (text) => ({ filter: text.split(/\s+/) })],
-  replace_ddls: ["Statement to run", (text, given) => ({ replace_ddls: { [Object.keys(given.replace_ddls)[0]]: text } })],
+  replace_ddls: [
+    "Statement to run",
+    (text, given) => ({ replace_ddls: { [Object.keys(given.replace_ddls)[0]]: text } }),
+  ],
   time_zone: ["Time zone, such as UTC or Europe/Oslo"],
   memory_limit: ["New memory quota, such as 2GiB"],
   tmp_dir: ["Directory on the daemon's machine"],
@@ -60,7 +63,12 @@ export function problem(error, { ticks = [], others = {} } = {}) {
   /** @type {(remedy: Remedy, cause: string, rivals: HTMLInputElement[]) => HTMLElement} */
   function offer(remedy, cause, rivals) {
     const { meaning, call, input: asked } = remedy;
-    if (others[call]) return h("p", {}, button(meaning, () => others[call](remedy)));
+    if (others[call])
+      return h(
+        "p",
+        {},
+        button(meaning, () => others[call](remedy)),
+      );
     if (!ticks.includes(call)) return h("p", { class: "muted" }, `${meaning}.`);
     const [label, read = (/** @type {string} */ text) => ({ [asked]: text })] = INPUTS[asked] ?? [asked];
     const value = asked === "replace_ddls" ? h("textarea", { rows: 3, spellcheck: "false" }) : input();

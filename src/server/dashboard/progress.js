@@ -54,7 +54,11 @@ export function verdict(job) {
   }
   if (job.state === "succeeded" && job.mode === "verify") {
     const title = "Verification found no difference in what it compared.";
-    return notice("good", title, reached && `The log was read up to ${reached}. The report lists what was not checked.`);
+    return notice(
+      "good",
+      title,
+      reached && `The log was read up to ${reached}. The report lists what was not checked.`,
+    );
   }
   if (job.target_state === "consistent") {
     const exception = job.report?.skipped.length ? ", but for what was left out" : "";

@@ -42,7 +42,8 @@ export function operations({ daemon, signal }, relay, done) {
     const effect = h("p", {}, "The relay reads its secrets again and connects anew.");
     const settings = relaySettings(relay, remedy);
     const body = [effect, choice(moves, "Change the source", "As after a failover."), other, settings.elements];
-    const submit = async () => done(await send("ReloadRelay", { ...settings.changes(), ...(moves.checked && source.request()) }));
+    const submit = async () =>
+      done(await send("ReloadRelay", { ...settings.changes(), ...(moves.checked && source.request()) }));
     ask(signal, `Reload ${relay_id}?`, body.flat(), submitButton("Reload the relay"), submit);
     if (remedy?.input === "source_uri") moves.click();
     else settings.focus();
@@ -66,7 +67,10 @@ export function operations({ daemon, signal }, relay, done) {
   }
 
   function purge() {
-    const [limit, [typed, go]] = [input({ "data-field": "before before_file" }), typedConfirmation(relay_id, "Remove the files")];
+    const [limit, [typed, go]] = [
+      input({ "data-field": "before before_file" }),
+      typedConfirmation(relay_id, "Remove the files"),
+    ];
     const hint = "A time such as 2026-12-01T00:00:00Z, or a file's name. If empty, all but the newest file.";
     const loss = relay.archive
       ? "What the archive lacks stays."
@@ -96,7 +100,8 @@ export function operations({ daemon, signal }, relay, done) {
     const [typed, go] = typedConfirmation(relay_id, "Forget the relay");
     const effect = h("p", {}, "It leaves the daemon's list. Its files stay in ", h("code", {}, relay.dir), ".");
     /** @param {Answer[]} answers */
-    const submit = (answers) => send("StopRelay", answered({ forget: true }, answers)).then(() => (location.hash = "#/relays"));
+    const submit = (answers) =>
+      send("StopRelay", answered({ forget: true }, answers)).then(() => (location.hash = "#/relays"));
     ask(signal, `Forget ${relay_id}?`, [effect, typed], go, submit);
   }
 
@@ -120,7 +125,12 @@ function relaySettings({ archive, keep, min_free, fill_gaps }, remedy) {
     ["keep", "Keep local files for", keep],
     ["keep_archived", "Keep archived files for", archive?.keep ?? ""],
     ["min_free", "Keep free on the disk", min_free],
-  ].map(([name, label, now]) => ({ name, label, now, text: input({ value: wanted[name] ?? now, "data-field": name }) }));
+  ].map(([name, label, now]) => ({
+    name,
+    label,
+    now,
+    text: input({ value: wanted[name] ?? now, "data-field": name }),
+  }));
   const fillGaps = h("input", { type: "checkbox", checked: wanted.fill_gaps ?? fill_gaps });
   const changed = () => settings.filter(({ now, text }) => text.value.trim() !== now);
   const fields = settings.map(({ label, text }) => field(label, text));

@@ -138,7 +138,17 @@ export function relayPage(context, relay_id) {
   function offer(relay) {
     const { stage, source, archive, keep, min_free, fill_gaps, error } = relay;
     const [isReadable, operates] = [!!relay.position && !relay.unreadable, daemon.role === "operator"];
-    const now = JSON.stringify([stage, source, archive?.storage, archive?.keep, keep, min_free, fill_gaps, error, isReadable]);
+    const now = JSON.stringify([
+      stage,
+      source,
+      archive?.storage,
+      archive?.keep,
+      keep,
+      min_free,
+      fill_gaps,
+      error,
+      isReadable,
+    ]);
     if (now === offered) return;
     offered = now;
     const hadFocus = buttons.contains(document.activeElement);

@@ -55,7 +55,9 @@ export function startPicker(legend, chosen) {
   const entry = field("File or GTID set", value);
   /** @type {() => boolean} */
   const onchange = () => (entry.hidden = !(value.required = kind.value.startsWith("start_")));
-  const options = Object.entries(kinds).map(([value, text]) => h("option", { value, selected: value === chosen }, text));
+  const options = Object.entries(kinds).map(([value, text]) =>
+    h("option", { value, selected: value === chosen }, text),
+  );
   const kind = h("select", { onchange }, options);
   onchange();
   return {
@@ -72,7 +74,10 @@ function row(relay) {
       h("a", { href: `#/relays/${relay.relay_id}` }, relay.relay_id),
       h("small", {}, `from ${targetName(relay.source)}`, relay.owner && ` on ${relay.owner}`),
     ],
-    [stageBadge(relay), h("small", {}, error ? words(error.code.toLowerCase()) : relay.retry && "The source is out of reach")],
+    [
+      stageBadge(relay),
+      h("small", {}, error ? words(error.code.toLowerCase()) : relay.retry && "The source is out of reach"),
+    ],
     lag(relay),
     from && until ? [clock(until), h("small", {}, `back to ${clock(from)}`, gapsNote(relay))] : nothing(relay),
     archive ? [archive.storage, h("small", {}, archive.fault ? "Uploads are failing" : behind(archive))] : "None",

@@ -81,7 +81,8 @@ function earlierAnswers(base) {
   const save = () => keepAnswers(base, ticked());
   const options = earlier.map((answer, at) => choice(boxes[at], inWords(answer)));
   return {
-    element: earlier.length > 0 && h("fieldset", { class: "stack tight" }, h("legend", {}, "Your answers so far"), options),
+    element:
+      earlier.length > 0 && h("fieldset", { class: "stack tight" }, h("legend", {}, "Your answers so far"), options),
     ticked,
     /** @param {string[]} pair */
     changed(pair) {
@@ -143,7 +144,10 @@ export function startPage({ daemon, signal }) {
         const [scope, earlier] = [`${withoutSecrets(storage)} ${changefeed}`, earlierAnswers(request)];
         const choices = { scope, onstop: () => earlier.changed(STOP), onstart: () => earlier.changed(START) };
         const isBinlog = meta.format === "binlog";
-        return { earlier, stop: isBinlog ? binlogPoints(log, meta, request.filter, choices) : stopPoint(log, meta, choices) };
+        return {
+          earlier,
+          stop: isBinlog ? binlogPoints(log, meta, request.filter, choices) : stopPoint(log, meta, choices),
+        };
       });
     };
     const buttons = actions(submitButton("Read the log"), button("Start over", startOver, "quiet"));
@@ -232,7 +236,8 @@ export function startPage({ daemon, signal }) {
       `Stop ${request.skip_gtids ? "replication into it" : "the changefeed"} and every other writer first. `,
       "The target cannot be used until the job has succeeded.",
     );
-    const warnings = checked?.report?.warnings.length && notice("warn", "The dry run warned:", list(checked.report.warnings));
+    const warnings =
+      checked?.report?.warnings.length && notice("warn", "The dry run warned:", list(checked.report.warnings));
     const [now, fields] = [h("div", { class: "stack" }), h("div", { class: "columns" }, field("Job id", id), typed)];
     const buttons = actions(button("Back", back), go);
     const content = form(submit, summary(plan, daemon, checked), now, warnings || false, warning, fields, buttons);

@@ -82,8 +82,16 @@ export function stopPoint(log, { changefeed, range }, { scope, onstop }) {
   const row = (ddl) => {
     const before = ddl.position.tso - 1n;
     const isChosen = earlier.checked && typed.value.trim() === String(before);
-    const pick = h("button", { type: "button", value: String(before), "aria-pressed": String(isChosen) }, "Stop before");
-    return [committed(ddl), statement(ddl.sql), before >= range.checkpoint.tso && h("span", { class: "choices" }, pick)];
+    const pick = h(
+      "button",
+      { type: "button", value: String(before), "aria-pressed": String(isChosen) },
+      "Stop before",
+    );
+    return [
+      committed(ddl),
+      statement(ddl.sql),
+      before >= range.checkpoint.tso && h("span", { class: "choices" }, pick),
+    ];
   };
   /** @param {Ddl[]} ddls */
   const render = (ddls) =>

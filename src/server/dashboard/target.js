@@ -72,7 +72,11 @@ export const targetRemedies = (signal, job_id, name) => ({
   },
   ClearLedger() {
     const [typed, go] = typedConfirmation(targetName(name), "Clear the ledger");
-    const effect = h("p", {}, "The target forgets the progress of every job, and its seal. Its tables stay as they are.");
+    const effect = h(
+      "p",
+      {},
+      "The target forgets the progress of every job, and its seal. Its tables stay as they are.",
+    );
     ask(signal, `Clear the ledger of ${targetName(name)}?`, [effect, typed], go, () => call("ClearLedger", { job_id }));
   },
 });

@@ -1,7 +1,7 @@
 //! The ledger spares finished work, and is never believed against the rows.
 
+use redoubt_kit::{Fault, Flavour, Output, Proxy, Server, on_each_flavour, row, scratch_dir};
 use redoubt_kit::log::{Ddl, Generation, Log, Table, ts};
-use redoubt_kit::{Fault, Output, Proxy, Server, on_each_flavour, row, scratch_dir};
 
 use crate::{Case, END, any_server, redoubt, report, rows, rows_written, seed, t};
 
@@ -136,7 +136,11 @@ fn a_seal_stops_the_running_job_and_later_ones() {
     on_each_flavour(|server| {
         seed(server, 40);
         let proxy = Proxy::to(server.address());
-        let held = proxy.on_nth(3, "UPDATE redoubt.progress", Fault::Hold);
+        let held = match server.flavour() {
+            // A seal lets an open transaction end there.
+            Flavour::TiDb => proxy.on_after("LOAD DATA", "BEGIN", Fault::Hold),
+            _ => proxy.on_nth(3, "UPDATE redoubt.progress", Fault::Hold),
+        };
         let job = case.apply_to(&(server.uri_through(&proxy) + "&max-txn-row=5&worker-count=1")).spawn();
         held.wait();
         let written = server.number("SELECT SUM(n) FROM app.t");

@@ -178,6 +178,16 @@ pub struct Shape {
     pub primary_key: Option<Vec<usize>>,
 }
 
+impl Shape {
+    /// Whether it has what could be the two ends of MariaDB's system time. Such a table logs a delete as an update.
+    pub fn may_be_versioned(&self) -> bool {
+        let is_end = |column: &&ShapedColumn| {
+            column.family == Family::Timestamp && column.size == Size::Fraction(6) && !column.nullable
+        };
+        self.columns.iter().filter(is_end).count() >= 2
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ShapedColumn {
     /// Strings are `Text` unless the log says that they are binary. Geometry is `Binary`.
@@ -243,6 +253,7 @@ pub struct RowEvent<'a> {
     pub verb: Verb,
     /// New images may give a JSON document as a change to the one before.
     pub has_json_changes: bool,
+    pub ends_statement: bool,
     /// The count of columns, and the bitmaps of those that the images have.
     pub columns: &'a [u8],
     /// Unpacked.
@@ -253,6 +264,10 @@ pub struct RowEvent<'a> {
 pub trait Rows {
     /// Equal shapes are mostly one allocation, so a pointer makes a good cache key while a clone is held.
     fn shape(&self) -> &Arc<Shape>;
+
+    fn may_delete(&self) -> bool {
+        self.verb() == Verb::Delete || self.verb() == Verb::Update && self.shape().may_be_versioned()
+    }
 
     fn verb(&self) -> Verb;
 

@@ -29,6 +29,8 @@ const MYSQL_JSON_UPDATE: u8 = 39;
 /// Flags of a row event.
 const ENDS_STATEMENT: u8 = 0x01;
 const NO_FOREIGN_KEY_CHECKS: u8 = 0x02;
+/// Ours, which no server heeds. It keeps such events out of the statement of others.
+const KEEPS_STATEMENTS: u8 = 0x40;
 const MARIADB_NO_CONSTRAINT_CHECKS: u8 = 0x80;
 /// A flag of a table map. It keeps triggers from firing even under `slave_run_triggers_for_rbr = YES`.
 const MARIADB_HAD_TRIGGERS: u16 = 1 << 14;
@@ -115,14 +117,18 @@ impl Applier {
         }
     }
 
-    /// Writes a table map and a row event, for `EventBatch::add`. Only with `checks_keys` do foreign keys cascade.
-    pub fn encode(&self, event: &RowEvent<'_>, checks_keys: bool, out: &mut Vec<u8>) {
+    /// Writes a table map and a row event, for `EventBatch::add`. Only with `checks_keys` do foreign keys cascade, and
+    /// only with `keeps_statements` do the target's statements end where the source's did.
+    pub fn encode(&self, event: &RowEvent<'_>, checks_keys: bool, keeps_statements: bool, out: &mut Vec<u8>) {
         let verb = match event.verb {
             Verb::Insert => 0,
             Verb::Update => 1,
             Verb::Delete => 2,
         };
         let mut flags = if checks_keys { 0 } else { NO_FOREIGN_KEY_CHECKS };
+        if keeps_statements {
+            flags |= KEEPS_STATEMENTS | if event.ends_statement { ENDS_STATEMENT } else { 0 };
+        }
         let mut map_flags = event.map_flags;
         // MySQL's events have extra data, which opens with its own length.
         let (kind, extra): (u8, &[u8]) = match self.flavor {
@@ -191,8 +197,8 @@ impl EventBatch {
         let size = encoded[SIZE..].first_chunk().map_or(0, |size| u32::from_le_bytes(*size));
         let (map, event) = encoded.split_at(size as usize);
         let mut place = self.maps.iter().position(|known| known[FLAGS..] == map[FLAGS..]);
-        // A server takes a statement's flags from its first event.
-        let has_other_flags = !self.rows.is_empty() && self.rows[self.last + FLAGS] != event[FLAGS];
+        // A server takes a statement's flags from its first event. One that has ended differs from any.
+        let has_other_flags = !self.rows.is_empty() && self.rows[self.last + FLAGS] != event[FLAGS] & !ENDS_STATEMENT;
         if has_other_flags || place.is_none() && self.maps.len() == TABLES_PER_STATEMENT {
             if applier.annotates {
                 return false;

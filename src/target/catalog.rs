@@ -27,6 +27,7 @@ pub struct Table {
     /// MariaDB keeps the history of its rows.
     pub is_versioned: bool,
     pub is_sequence: bool,
+    pub is_partitioned: bool,
     /// Empty for a view.
     pub engine: String,
     pub columns: Vec<Column>,
@@ -204,7 +205,7 @@ async fn load_tables(session: &mut Session, schema: &str, names: &[&str]) -> Res
     let triggered =
         format!("EVENT_OBJECT_SCHEMA = {} AND {}", quoted(schema), named(&target, "EVENT_OBJECT_TABLE", names));
     let sql = format!(
-        "SELECT 't', TABLE_SCHEMA, TABLE_NAME, TABLE_TYPE, ENGINE FROM information_schema.TABLES WHERE {own}; \
+        "SELECT 't', TABLE_SCHEMA, TABLE_NAME, TABLE_TYPE, ENGINE, CREATE_OPTIONS FROM information_schema.TABLES WHERE {own}; \
          SELECT 'c', TABLE_SCHEMA, TABLE_NAME, COLUMN_NAME, DATA_TYPE, COLUMN_TYPE, IS_NULLABLE, EXTRA, \
            CHARACTER_SET_NAME, COLLATION_NAME, CHARACTER_MAXIMUM_LENGTH, CHARACTER_OCTET_LENGTH, NUMERIC_PRECISION, \
            NUMERIC_SCALE, DATETIME_PRECISION, COLUMN_DEFAULT, GENERATION_EXPRESSION FROM information_schema.COLUMNS WHERE {own} \
@@ -218,7 +219,11 @@ async fn load_tables(session: &mut Session, schema: &str, names: &[&str]) -> Res
         if row.text(0) == "t" {
             let (is_view, engine) = (row.text(3).contains("VIEW"), row.text(4).into());
             let (is_versioned, is_sequence) = (row.text(3) == "SYSTEM VERSIONED", row.text(3) == "SEQUENCE");
-            tables.insert(name.clone(), Table { name, is_view, is_versioned, is_sequence, engine, ..Table::default() });
+            let is_partitioned = row.text(5).contains("partitioned");
+            tables.insert(
+                name.clone(),
+                Table { name, is_view, is_versioned, is_sequence, is_partitioned, engine, ..Table::default() },
+            );
         } else if let Some(table) = tables.get_mut(&name) {
             match &*row.text(0) {
                 "c" => table.columns.push(column(&row, flavor)),
@@ -388,14 +393,16 @@ pub async fn without_key(session: &mut Session, wanted: impl Fn(&TableName) -> b
     names.retain(|name| !name.is_schema() && wanted(name));
     names.sort_unstable();
     let mut tables = BTreeSet::new();
-    for names in names.chunks(TABLES_PER_QUERY) {
+    // Asked for several schemas at once, TiDB can pair one's name with another's table.
+    for names in names.chunk_by(|one, next| one.schema == next.schema).flat_map(|names| names.chunks(TABLES_PER_QUERY))
+    {
         let found = without_key_among(session, names).await?;
         tables.extend(found.into_iter().filter(|name| names.binary_search(name).is_ok()));
     }
     Ok(tables)
 }
 
-/// May also give tables that have the schema of one name and the table of another.
+/// May also give tables whose names differ from these only in case.
 async fn without_key_among(session: &mut Session, names: &[TableName]) -> Result<BTreeSet<TableName>> {
     let schemas: BTreeSet<&str> = names.iter().map(|name| name.schema.as_str()).collect();
     let (schemas, tables) = (quoted_list(schemas), quoted_list(names.iter().map(|name| name.table.as_str())));

@@ -73,6 +73,8 @@ pub enum Kind {
 pub enum Legible {
     Utf8,
     Ascii,
+    /// All, once converted: TiDB keeps the text of a latin1 column in UTF-8.
+    Converted,
     Never,
 }
 
@@ -130,6 +132,7 @@ impl Column {
             (Kind::Text { .. }, "ucs2" | "utf16" | "utf16le" | "utf32" | "swe7" | "sjis") | (Kind::Other, _) => {
                 Kind::Verbatim(Legible::Never)
             }
+            (Kind::Text { charset: Charset::Unchecked, .. }, _) => Kind::Verbatim(Legible::Converted),
             (Kind::Text { .. }, _) => Kind::Verbatim(Legible::Ascii),
             (kind, _) => kind.clone(),
         };
@@ -192,7 +195,8 @@ impl Column {
                     text(if *padded { trim_end(bytes, b' ') } else { bytes }, *charset)
                 }
                 Kind::Verbatim(Legible::Utf8) => text(bytes, Charset::Utf8),
-                Kind::Verbatim(Legible::Ascii) if bytes.is_ascii() => Value::Text(bytes.into()),
+                Kind::Verbatim(Legible::Ascii | Legible::Converted) if bytes.is_ascii() => Value::Text(bytes.into()),
+                Kind::Verbatim(Legible::Converted) => from_latin1(bytes),
                 Kind::Binary { .. } | Kind::Verbatim(_) => Value::Binary(bytes),
                 Kind::Decimal { .. } if decimal_parts(bytes).is_some() => Value::Decimal(bytes),
                 Kind::Timestamp { .. } => match zone.read(bytes) {
@@ -385,6 +389,10 @@ fn text(bytes: &[u8], charset: Charset) -> Value<'_> {
     if charset != Charset::Latin1 {
         return Value::Binary(bytes);
     }
+    from_latin1(bytes)
+}
+
+fn from_latin1(bytes: &[u8]) -> Value<'_> {
     let character = |&byte: &u8| LATIN1_HIGH.chars().nth(usize::from(byte).wrapping_sub(0x80)).unwrap_or(byte.into());
     Value::Text(bytes.iter().map(character).collect::<String>().into_bytes().into())
 }

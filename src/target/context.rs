@@ -12,6 +12,7 @@ use crate::model::binlog::QueryContext;
 use crate::model::{Flavor, quote};
 
 const UTF8MB4_GENERAL_CI: u32 = 45;
+const UTF8MB4_DEFAULT: &str = "default_collation_for_utf8mb4";
 /// How a log names the zone of the source's machine.
 pub const SOURCES_OWN_ZONE: &str = "'SYSTEM'";
 /// The modes that every flavour knows.
@@ -182,6 +183,12 @@ impl Settings {
             };
             enter.push(format!("{name} = {value}"));
             leave.extend((name != "collation_database").then(|| format!("{name} = {}", quoted(present))));
+        }
+        // MariaDB logs none, and TiDB's own is a binary one.
+        let unlogged = context.collations.iter().all(|(name, _)| *name != UTF8MB4_DEFAULT);
+        if let Some(present) = self.variables.get(UTF8MB4_DEFAULT).filter(|_| self.is_tidb && unlogged) {
+            enter.push(format!("{UTF8MB4_DEFAULT} = 'utf8mb4_general_ci'"));
+            leave.push(format!("{UTF8MB4_DEFAULT} = {}", quoted(present)));
         }
         for (name, value) in &context.settings {
             let present = self.variables.get(*name);

@@ -146,6 +146,7 @@ export async function relayAdvice(stage) {
   await sql("BEGIN");
   await sql("INSERT INTO shop.seats VALUES (1)");
   run("jobs", "start", "--job-id", "lost", "--storage", "relay:shop", "--target", "standby", "--from", from);
+  while (!run("jobs", "status", "lost").includes("partial")) await page.waitForTimeout(100);
   run("jobs", "cancel", "lost");
   await sql("ROLLBACK");
   const [, oldest] = /^From (.*) to/.exec(await range());

@@ -1,7 +1,7 @@
 //! The ledger spares finished work, and is never believed against the rows.
 
-use redoubt_kit::{Fault, Flavour, Output, Proxy, Server, on_each_flavour, row, scratch_dir};
 use redoubt_kit::log::{Ddl, Generation, Log, Table, ts};
+use redoubt_kit::{Fault, Flavour, Output, Proxy, Server, on_each_flavour, row, scratch_dir};
 
 use crate::{Case, END, any_server, redoubt, report, rows, rows_written, seed, t};
 

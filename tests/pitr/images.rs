@@ -80,6 +80,50 @@ fn unchecked_rows_periods_and_history_come_back() {
 }
 
 #[test]
+fn a_delete_from_a_versioned_parent_cascades() {
+    let setup = "CREATE TABLE p (id INT PRIMARY KEY) WITH SYSTEM VERSIONING; INSERT INTO p VALUES (1), (2);
+         CREATE TABLE c (id INT PRIMARY KEY, p INT, FOREIGN KEY (p) REFERENCES p (id) ON DELETE CASCADE);
+         INSERT INTO c VALUES (1, 1), (2, 2), (3, 1)";
+    on_only(Flavour::MariaDb, setup, |stage| {
+        stage.write("DELETE FROM p WHERE id = 1; INSERT INTO c VALUES (1, 2)");
+        stage.apply(&[]).run().assert_success();
+        assert_eq!(stage.found("SELECT * FROM c ORDER BY id"), ["1\t2", "2\t2"]);
+    });
+}
+
+#[test]
+fn history_goes_into_the_partitions_that_it_went_into() {
+    on_only(Flavour::MariaDb, "CREATE TABLE other (id INT PRIMARY KEY, twice INT AS (id * 2) STORED)", |stage| {
+        for (name, partitions) in [("fixed", "LIMIT 1 PARTITIONS 4"), ("growing", "LIMIT 1 AUTO")] {
+            stage.write(&format!(
+                "CREATE TABLE {name} (id INT PRIMARY KEY, v INT) WITH SYSTEM VERSIONING PARTITION BY SYSTEM_TIME {partitions};
+                 INSERT INTO {name} VALUES (1, 0); UPDATE {name} SET v = 1; INSERT INTO other (id) SELECT COUNT(*) FROM other;
+                 UPDATE {name} SET v = 2; UPDATE {name} SET v = 3; ALTER TABLE {name} DROP PARTITION p0"
+            ));
+        }
+        stage.apply(&["--time-zone", "UTC"]).run().assert_success();
+        for name in ["fixed", "growing"] {
+            assert_eq!(
+                stage.found(&format!("SELECT v FROM {name} FOR SYSTEM_TIME ALL ORDER BY v")),
+                ["1", "2", "3"],
+                "{name}"
+            );
+        }
+    });
+}
+
+#[test]
+fn a_key_that_only_the_targets_collation_joins_to_another_replaces_nothing() {
+    let setup = "CREATE TABLE t (k VARCHAR(9) COLLATE utf8mb4_general_ci PRIMARY KEY); INSERT INTO t VALUES ('ß')";
+    on_only(Flavour::MariaDb, setup, |stage| {
+        stage.target.exec("ALTER TABLE shop.t MODIFY k VARCHAR(9) COLLATE utf8mb4_unicode_ci");
+        stage.write("SET binlog_format = ROW; INSERT INTO t VALUES ('ss')");
+        stage.apply(&[]).run().assert_refused(&["duplicate"]);
+        assert_eq!(stage.found("SELECT k FROM t"), ["ß"]);
+    });
+}
+
+#[test]
 fn a_float_that_a_dump_has_rounded_is_the_logs_row() {
     on_each(
         "CREATE TABLE place (id INT PRIMARY KEY, lat FLOAT, n INT); INSERT INTO place VALUES (1, 52.520008, 0)",

@@ -148,7 +148,7 @@ fn accounts_that_a_run_left_out_are_never_called_applied() {
         let output = stage.apply(&["--accounts"]).run();
         assert!(
             !output
-                .assert_refused(&["LEDGER_MISMATCH", "without --accounts", "CREATE USER"])
+                .assert_refused(&["LEDGER_MISMATCH", "left accounts out", "CREATE USER"])
                 .mentions("already applied")
         );
 

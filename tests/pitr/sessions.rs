@@ -163,3 +163,11 @@ fn nextval_is_an_ordinary_name_where_it_means_no_sequence() {
         stage.recover(&[]);
     });
 }
+
+#[test]
+fn the_name_of_no_schema_is_never_taken_for_another() {
+    on_each("CREATE TABLE t (name VARCHAR(64))", |stage| {
+        stage.source.connect().exec("SET binlog_format = STATEMENT; INSERT INTO shop.t VALUES (DATABASE())");
+        stage.refuse(&[], &["DATABASE()"]);
+    });
+}

@@ -69,7 +69,9 @@ pub struct Workload {
 impl Workload {
     /// Creates the schema `shop`.
     pub fn new(source: &Source, seed: u64) -> Self {
-        source.exec(&format!("CREATE DATABASE shop; USE shop; {FIXED}"));
+        source.exec("CREATE DATABASE shop");
+        // MySQL keeps the semicolon that ends a program in a batch, and then its own dump cannot be restored.
+        FIXED.split(';').for_each(|statement| source.exec(&format!("USE shop; {statement}")));
         let (rng, flavour, types) = (Rng::with_seed(seed), source.flavour(), DUMPABLE.to_vec());
         if flavour == Flavour::MariaDb {
             session(source).exec(OF_MARIADB);

@@ -60,3 +60,54 @@ fn gbk_that_is_also_utf8_keeps_its_meaning() {
         assert_eq!(tidb.lines("SELECT word FROM app.words"), ["小"]);
     });
 }
+
+#[test]
+fn latin1_text_is_stored_as_a_dump_has_it() {
+    with_pair(|source, tidb, apply| {
+        let words = "CREATE TABLE app.words (word VARCHAR(9) PRIMARY KEY, n INT) CHARSET latin1 COLLATE latin1_bin;
+             INSERT INTO app.words VALUES ('é', 1), ('ü', 1)";
+        source.exec(&format!("SET sql_log_bin = 0; {words}; SET sql_log_bin = 1"));
+        tidb.exec(words);
+        source.exec("USE app; UPDATE words SET n = 2 WHERE word = 'é'; DELETE FROM words WHERE word = 'ü'; INSERT INTO words VALUES ('Ã©', 3)");
+        apply().assert_success();
+        assert_eq!(tidb.lines("SELECT * FROM app.words ORDER BY n"), ["é\t2", "Ã©\t3"]);
+    });
+}
+
+#[test]
+fn ddls_that_tidb_would_take_for_something_else_are_refused_together() {
+    with_pair(|source, tidb, apply| {
+        source.exec(
+            "USE app; DELETE FROM child; DROP TABLE IF EXISTS PARENT; ALTER TABLE parted TRUNCATE PARTITION p0;
+             CREATE TABLE heap (id INT, FOREIGN KEY (id) REFERENCES parent (id) ON DELETE CASCADE) ENGINE=MyISAM;
+             CREATE PROCEDURE nothing() DO 1",
+        );
+        apply().assert_refused(&[
+            "takes app.PARENT for app.parent",
+            "other partitions",
+            "engine ignores",
+            "no triggers",
+        ]);
+        if source.flavour() == Flavour::MariaDb {
+            source.exec(
+                "USE app; ALTER TABLE parent ADD y INT /*M!100100 DEFAULT 7 */; CREATE TABLE doc (id INT PRIMARY KEY, j JSON);
+                 CREATE TABLE toy (id INT PRIMARY KEY REFERENCES parent (id) ON DELETE CASCADE); CREATE SEQUENCE s",
+            );
+            apply().assert_refused(&["/*M!", "LONGTEXT", "column's REFERENCES", "sequence"]);
+        }
+        assert_eq!(tidb.number("SELECT COUNT(*) FROM app.child"), 2);
+    });
+}
+
+#[test]
+fn a_new_table_gets_the_sources_collation_and_loses_the_partition_that_it_lost_there() {
+    with_pair(|source, tidb, apply| {
+        source.exec(
+            "USE app; CREATE TABLE names (id INT PRIMARY KEY, name VARCHAR(9)) CHARSET utf8mb4
+               PARTITION BY RANGE (id) (PARTITION p0 VALUES LESS THAN (5), PARTITION p1 VALUES LESS THAN (9));
+             INSERT INTO names VALUES (1, 'A'), (7, 'A'); ALTER TABLE names TRUNCATE PARTITION p0",
+        );
+        apply().assert_success();
+        assert_eq!(tidb.lines("SELECT id FROM app.names WHERE name = 'a'"), ["7"]);
+    });
+}

@@ -80,3 +80,12 @@ fn no_node_keeps_a_range_of_ids_that_the_log_has_used() {
     let output = redo.apply(&modest_user(&server, "SELECT, INSERT, DELETE")).run();
     assert!(output.assert_success().mentions("ALTER TABLE `app`.`counted` AUTO_INCREMENT = 0"), "{output}");
 }
+
+#[test]
+fn the_tables_without_a_key_are_listed_among_many_schemas() {
+    let server = tidb_with(&t());
+    (0..30).for_each(|at| server.exec(&format!("CREATE DATABASE d{at}; CREATE TABLE d{at}.t (id INT PRIMARY KEY)")));
+    server.exec("CREATE TABLE d3.k (id INT); CREATE TABLE d21.k (id INT)");
+    let output = one_row().apply(&server.uri()).run();
+    assert!(output.assert_success().stdout.lines().any(|line| line.ends_with(": d21.k, d3.k")), "{output}");
+}

@@ -321,6 +321,7 @@ impl Rows for TableRows<'_> {
             map: &table.map,
             verb: self.verb(),
             has_json_changes: event.partial_json,
+            ends_statement: event.flags & ENDS_STATEMENT != 0,
             columns: event.columns,
             rows: event.data,
         }

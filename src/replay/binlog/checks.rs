@@ -2,6 +2,7 @@
 
 pub mod dependents;
 mod events;
+mod foreign;
 mod traits;
 mod triggers;
 mod unseen;
@@ -108,6 +109,7 @@ pub async fn before_writing(
     }
     check_user(&demands, snapshot, session, findings).await?;
     unseen::report_cascades(coming, snapshot, job);
+    foreign::check(replay.binlog.flavor(), &demands.steps, snapshot, session, findings).await?;
     zone::check(&demands.steps, coming, snapshot, session, findings).await?;
     snapshot.source.check_settings(&demands.steps, coming, findings);
     demands.suspensions.check(session, findings).await?;

@@ -83,7 +83,8 @@ impl Reading {
                 None => {}
             }
             hints.push(hint(logged, column));
-            let collation = collation.unwrap_or(&column.collation).clone();
+            // One that is not logged may be another than the target's, as after a restore into a later version.
+            let collation = collation.cloned().unwrap_or_default();
             columns.push(model::Column { name: column.name.clone(), family, collation });
             kept.push(at);
         }

@@ -36,6 +36,8 @@ pub struct OrderedMode {
     pub is_sampled: bool,
     /// The target is a MySQL, which works out generated columns even for a row event, and these depend on the session.
     pub is_recomputed: bool,
+    /// It may have partitions of history, of which the server picks one for each statement.
+    pub rotates: bool,
 }
 
 /// How a table's row events get to the target.
@@ -292,6 +294,7 @@ fn ordered_mode(
         cascades: Verbs::default(),
         rollback,
         is_sampled: false,
+        rotates: table.is_some_and(|table| table.is_versioned && table.is_partitioned),
         is_recomputed: is_recomputed && means != Means::Sql,
     }
 }

@@ -29,6 +29,14 @@ pub static DROPS_VERSIONING: Phrase = Phrase::new(|| compile(r"\bDROP\s+SYSTEM\s
 pub static STORED: Phrase = Phrase::new(|| compile(r"\)\s*(?:STORED|PERSISTENT)\b"));
 pub static ENGINE: Phrase = Phrase::new(|| compile(r"\bENGINE\s*="));
 pub static TRANSACTIONAL_ENGINE: Phrase = Phrase::new(|| compile(r"\bENGINE\s*=\W*(?:InnoDB|RocksDB|TokuDB)\b"));
+pub static FOREIGN_KEY: Phrase = Phrase::new(|| compile(r"\bFOREIGN\s+KEY\b"));
+pub static MARIADB_COMMENT: Phrase = Phrase::new(|| compile(r"/\*M!"));
+pub static JSON_COLUMN: Phrase =
+    Phrase::new(|| compile(&format!(r"(?:[(,]|\b(?:ADD|MODIFY|COLUMN))\s*{NAME}\s+JSON\b")));
+pub static CREATES_SEQUENCE: Phrase = Phrase::new(|| compile(r"\b(?:CREATE|REPLACE)\s+SEQUENCE\b"));
+pub static TIMESTAMP: Phrase = Phrase::new(|| compile(r"\sTIMESTAMP\b"));
+pub static PARTITION_BY: Phrase = Phrase::new(|| compile(r"\bPARTITION\s+BY\b"));
+pub static PARTITION_BY_VALUE: Phrase = Phrase::new(|| compile(r"\bPARTITION\s+BY\s+(?:RANGE|LIST)\b"));
 pub static CHANGE: Phrase = Phrase::new(|| compile(r"\bCHANGE\b"));
 
 pub(super) fn compile(pattern: &str) -> Option<Regex> {
@@ -42,6 +50,10 @@ impl Phrase {
 
     pub fn is_in(&self, sql: &[u8]) -> bool {
         self.0.as_ref().is_none_or(|regex| regex.is_match(sql))
+    }
+
+    pub fn count(&self, sql: &[u8]) -> usize {
+        self.0.as_ref().map_or(0, |regex| regex.find_iter(sql).count())
     }
 
     /// The groups of the first match, without backquotes. One that took no part is empty.

@@ -17,15 +17,16 @@ use crate::error::{Code, Error, Result};
 use crate::model::overrides::Guard;
 use crate::model::{Flavor, Layout, TableName};
 use crate::sync::lock;
-use crate::target::Session;
 use crate::target::binding::Bound;
 use crate::target::catalog::{Catalog, Table};
 use crate::target::objects::unseen;
+use crate::target::{Fault, Session};
 
 /// Checks wait mostly for the network, so a few run at once.
 const SESSIONS: usize = 4;
 /// From here on, two more round trips for a schema cost less than probing each of its tables.
 const MANY_TABLES: usize = 32;
+const READ_ONLY: u16 = 1836;
 
 /// Runs `check` on every item, over a few sessions. The first is the caller's own.
 pub async fn across_sessions<I: Send, T: Send, F: Future<Output = Result<(Session, T)>> + Send>(
@@ -124,7 +125,10 @@ pub async fn check_privileges(written: &[&Table], session: &mut Session, finding
             continue;
         }
         for name in names {
-            if let Some(fault) = session.try_rows(doing, probe(name)).await?.err().filter(|fault| fault.is_denial()) {
+            // `server::check` says once that a TiDB is read-only.
+            let is_own =
+                |fault: &Fault| fault.is_denial() && !(flavor == Flavor::TiDb && fault.code() == Some(READ_ONLY));
+            if let Some(fault) = session.try_rows(doing, probe(name)).await?.err().filter(is_own) {
                 let next =
                     format!("Have an administrator grant SELECT, INSERT and DELETE on {} to this user.", name.quoted());
                 findings.guard(

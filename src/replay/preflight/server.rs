@@ -48,7 +48,9 @@ pub async fn check(creates_tables: bool, session: &mut Session, findings: &mut F
     let read_only = ["tidb_restricted_read_only", "tidb_super_read_only"].into_iter().find(|name| is(name, "ON"));
     if let Some(name) = read_only.filter(|_| !grants.names(STANDBY_WRITER)) {
         let cause = format!("the target is read-only, since {name} is on");
-        findings.refuse(Error::new(Code::TargetDenied, cause, grant(STANDBY_WRITER, session)));
+        let next =
+            format!("{}. Read-only mode forbids that too, so turn it off meanwhile.", grant(STANDBY_WRITER, session));
+        findings.refuse(Error::new(Code::TargetDenied, cause, next));
     }
     if findings.job.options.syncpoint && !grants.has_any(&["SUPER", "SYSTEM_VARIABLES_ADMIN"]) {
         let cause = "a syncpoint sets tidb_external_ts, which this user may not";

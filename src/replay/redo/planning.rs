@@ -83,7 +83,9 @@ pub fn stop_point(options: &Options, range: Range) -> Result<Tso> {
     };
     if stop < range.checkpoint || stop > range.resolved {
         let error = Error::invalid(field, format_args!("{stop} ({}) is outside the log's range, {range}", stop.time()));
-        return Err(error.with_next_step("Choose a point within the range."));
+        return Err(error
+            .with_next_step("Choose a point within the range.")
+            .with_remedy(Remedy::until("To recover to the end of the log", range.resolved.0)));
     }
     Ok(stop)
 }

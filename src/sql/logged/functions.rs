@@ -47,6 +47,16 @@ pub fn hazard(token: Scanner) -> Option<String> {
     Some(why.to_owned())
 }
 
+pub fn asks_for_schema(mut text: Scanner) -> bool {
+    while !matches!(text.kind, Kind::End | Kind::Broken) {
+        if text.kind == Kind::Word && text.is_any(&["DATABASE", "SCHEMA"]) && text.next().at(b'(') {
+            return true;
+        }
+        text.advance();
+    }
+    false
+}
+
 fn is_sequence_property(name: Scanner) -> bool {
     [b"NEXTVAL", b"CURRVAL"].iter().any(|property| name.bytes().eq_ignore_ascii_case(*property))
 }

@@ -91,6 +91,13 @@ pub fn classify(query: &Query) -> Logged {
     if let Logged::Dml(dml) = &mut logged {
         // Compound statements have another grammar there.
         dml.is_plain &= !has_mode(query, "ORACLE");
+        // A connection cannot be put back to having no schema.
+        if query.schema.is_empty()
+            && dml.inexact.is_none()
+            && functions::asks_for_schema(Scanner::new(&query.sql, syntax))
+        {
+            dml.inexact = Some("it calls DATABASE() in a session that had chosen none".to_owned());
+        }
     }
     logged
 }

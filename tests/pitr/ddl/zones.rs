@@ -35,7 +35,7 @@ fn relayed(stage: &Stage) -> TempDir {
 fn a_conversion_needs_the_zone_and_no_zone_tables_where_one_offset_serves() {
     on_each(TABLE, |stage| {
         stage.write(CONVERSION);
-        stage.refuse(&[], &["TIME_ZONE", "MODIFY at DATETIME", "time-zone="]);
+        stage.refuse(&[], &["TIME_ZONE", "MODIFY at DATETIME", "--time-zone"]);
         let storage = stage.source.binlog_uri();
         apply_in(stage, &storage, FAR_ZONE).run().assert_refused(&["TIME_ZONE", FAR_ZONE, "zone tables"]);
         stage.assert_untouched();

@@ -196,7 +196,9 @@ fn significant(value: &[u8], column: &Column) -> Option<Vec<u8>> {
         Kind::Binary { .. } | Kind::Verbatim(_) if column.collation.is_empty() => {
             Some(value.iter().copied().filter(|byte| *byte != 0).collect())
         }
-        Kind::Verbatim(Legible::Utf8 | Legible::Ascii) => is_plain.then(|| value.trim_ascii_end().to_ascii_lowercase()),
+        Kind::Verbatim(Legible::Utf8 | Legible::Ascii | Legible::Converted) => {
+            is_plain.then(|| value.trim_ascii_end().to_ascii_lowercase())
+        }
         // All values of any other kind count as one.
         _ => Some(Vec::new()),
     }

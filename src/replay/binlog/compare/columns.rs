@@ -202,7 +202,7 @@ impl Pairing {
             (Cell::Unknown, _) => true,
             // The log may not say that it was unsigned, and AUTO_INCREMENT renumbers a zero.
             (Cell::Unsigned(value), Kind::Integer { .. }) => value > 0 || !column.auto_increment,
-            (Cell::Bytes(text), Kind::Verbatim(Legible::Utf8 | Legible::Ascii)) => {
+            (Cell::Bytes(text), Kind::Verbatim(Legible::Utf8 | Legible::Ascii | Legible::Converted)) => {
                 text.iter().all(|byte| matches!(byte, b' '..=b'~')) && !text.ends_with(b" ") && text.len() < 256
             }
             _ => false,

@@ -98,7 +98,7 @@ impl TransactionSink for TransactionContents {
         usage.largest_event = usage.largest_event.max(rows.event().rows.len());
         usage.is_partial |= rows.is_partial();
         usage.opening.join(Opening::of_rows(rows.verb()));
-        usage.hides_deletes |= rows.hides_cascades() && rows.verb() == Verb::Delete;
+        usage.hides_deletes |= rows.hides_cascades() && rows.may_delete();
         usage.hides_updates |= rows.hides_cascades() && rows.verb() == Verb::Update;
         Ok(())
     }

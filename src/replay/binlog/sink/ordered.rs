@@ -93,15 +93,15 @@ impl<'a> OrderedSink<'a> {
         feed: &OrderedFeed,
         hints: &[Hint],
     ) -> Result<()> {
-        let OrderedMode { means, cascades, rollback, .. } = feed.mode;
+        let OrderedMode { means, cascades, rollback, rotates, .. } = feed.mode;
         let note = self.note(event, Some(feed.place), rollback);
         let cascades = rows.hides_cascades()
-            && (rows.verb() == Verb::Update && cascades.updates || rows.verb() == Verb::Delete && cascades.deletes);
+            && (rows.verb() == Verb::Update && cascades.updates || cascades.deletes && rows.may_delete());
         let is_large = statement_length(rows.event().rows.len()) > statement_bytes(self.shared.target.max_packet);
         match (&self.shared.applier, &feed.binding) {
             (Some(applier), _) if means == Means::OnlyEvents || means == Means::Events && !is_large => {
                 let mut encoded = Vec::new();
-                applier.encode(&rows.event(), cascades, &mut encoded);
+                applier.encode(&rows.event(), cascades, rotates, &mut encoded);
                 let event = Note { payload: Payload::RowEvent, changes: rows.count()?, ..note };
                 match feed.stored.as_ref().zip(feed.binding.as_ref()) {
                     Some((stored, binding)) => self.push_recomputed(rows, event, &encoded, stored, &binding.table),

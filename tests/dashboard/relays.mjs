@@ -88,7 +88,11 @@ export async function relay({ page, open, see, button, state, tabTo, review, ask
   await ask("serve");
   await state("Paused by an error");
   await press(button("Migrate"));
+  const stalled = new Promise((resolve) => page.route("**/MigrateRelay", resolve));
   await confirm();
+  await see("This is under way.");
+  assert.equal(await button("Go back").count(), 0);
+  await (await stalled).continue();
   await see("Migrated, with a gap.");
   await press(button("Resume"));
   await press(button("Resume the relay"));
@@ -182,7 +186,8 @@ export async function relayAdvice(stage) {
   await submit("Reload the relay");
   await see("Caught up");
   const [, origin, last] = /^(.*\D)(\d+)$/.exec(lost);
-  await page.getByRole("row", { name: new RegExp(`${origin}${last - 1}\\b.*${last}$`) }).waitFor();
+  const both = origin.includes(":") ? `${origin}${last - 1}-${last}` : `after ${origin}${last - 2} up to ${lost}`;
+  await page.getByRole("cell", { name: both, exact: true }).waitFor();
   await review("relay-gap");
 }
 

@@ -198,3 +198,16 @@ fn a_job_that_the_changefeed_left_running_is_waited_for() {
     running.wait().assert_success();
     assert_indexed_once(&server);
 }
+
+#[test]
+fn a_lone_delete_spares_another_spelling_of_its_key() {
+    let (tidb, server) = imitation();
+    let words = Table::new("app", "words", 101, "word VARCHAR(9) COLLATE utf8mb4_bin PRIMARY KEY");
+    server.exec(&format!("{}INSERT INTO app.words VALUES ('a')", words.create_sql()));
+    let case = Case::new(Generation::V2, |log| {
+        log.delete(ts(1), &words, &row!["a "]);
+        log.insert(ts(2), &words, &row!["a"]);
+    });
+    case.apply_to(&format!("{}&max-txn-row=1&worker-count=1", tidb.uri())).run().assert_success();
+    assert_eq!(server.lines("SELECT HEX(word) FROM app.words"), ["61"]);
+}

@@ -86,7 +86,7 @@ fn redoubt_is_right_wherever_the_pipe_is() {
     for flavour in Flavour::private() {
         let mut tally = Tally::default();
         (1..=2).for_each(|seed| play(&redoubt(), flavour, seed, &mut tally));
-        assert!(tally.right_by_pipe > 0, "the pipe got nothing right: {tally:?}");
+        assert_eq!(tally.right_by_redoubt, tally.histories, "{tally:?}");
     }
 }
 

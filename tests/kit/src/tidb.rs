@@ -314,6 +314,12 @@ impl Session<'_> {
         if upper.starts_with("SELECT") {
             return self.select(cluster, sql);
         }
+        // Its planner puts a lone value in the place of its column, and so a test of the column's bytes always holds.
+        if let Some((by_collation, _)) = sql.split_once(" AND CAST(CONVERT(").filter(|_| upper.starts_with("DELETE"))
+            && (by_collation.contains("` = ") || by_collation.contains("` IN (") && !by_collation.contains(','))
+        {
+            return Answer::Run(by_collation.to_owned());
+        }
         if upper.starts_with("USE ") {
             self.schema = sql[4..].replace('`', "");
         }
@@ -354,7 +360,8 @@ impl Session<'_> {
             waiting.extend(session.filter(|_| matches!(*state, "running" | "rollingback")).map(|id| format!(",{id}")));
         }
         let sessions = format!(
-            "(SELECT ID, HOST, IF(ID IN ({waiting}), 'Query', COMMAND) COMMAND FROM information_schema.PROCESSLIST) sessions"
+            "(SELECT ID, HOST, IF(ID IN ({waiting}), 'Query', COMMAND) COMMAND, '' TxnStart \
+             FROM information_schema.PROCESSLIST) sessions"
         );
         let own = "(SELECT * FROM information_schema.PROCESSLIST WHERE ID = CONNECTION_ID()) sessions";
         let mut sql = sql.to_owned();

@@ -21,6 +21,7 @@ pub fn answer(view: &TargetView) -> pb::GetTargetResponse {
         holder: writer.holder.clone(),
         job_id: String::new(),
         tables: writer.tables,
+        skipped_transactions: writer.skipped_transactions,
         reached: writer.reached.as_ref().map(|reached| match reached {
             EndPoint::Redo(tso) => answers::position(*tso),
             EndPoint::Binlog(point) => answers::point(point),

@@ -18,7 +18,7 @@ use jiff::Timestamp;
 use super::event::damaged;
 use super::file_reader::{FileReader, FileScan, Group, Item};
 use super::file_set::FileSet;
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, Remedy, Result};
 use crate::model::binlog::Point;
 use crate::model::{Gtid, GtidSet, Origin};
 
@@ -302,11 +302,12 @@ impl HistoryReader {
 
     fn gap(&self, cause: impl std::fmt::Display) -> Error {
         let file = &self.file_set.files[self.reader.file];
-        Error::new(
-            Code::LogIncomplete,
-            format!("the log has a gap at {file}: {cause}"),
-            "Add the missing part from another copy of the log, start from a later backup, or stop before the gap.",
-        )
+        let next =
+            "Add the missing part from another copy of the log, start from a later backup, or stop before the gap.";
+        let error = Error::new(Code::LogIncomplete, format!("the log has a gap at {file}: {cause}"), next);
+        let Some(last) = self.latest.as_ref().map(Gtid::to_string) else { return error };
+        let fields = serde_json::json!({ "until": { "gtid_set": last } });
+        error.with_remedy(Remedy::new("To stop at the last transaction before the gap", "until", Some(&last), fields))
     }
 
     fn fork(&self, cause: impl std::fmt::Display) -> Error {

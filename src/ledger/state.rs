@@ -45,6 +45,7 @@ pub struct Writer {
     pub tables: u64,
     /// Where it has left them, if it has finished.
     pub reached: Option<EndPoint>,
+    pub skipped_transactions: u64,
 }
 
 pub struct TargetView {
@@ -87,7 +88,8 @@ impl TargetView {
                 let log = if bookmarks.contains_key(&entry.log) { bookmark::PREFIX } else { &entry.log };
                 is_uneven |= !points.entry(log).or_insert_with(|| point.clone()).is_same(&point);
             }
-            writers.push(Writer { state, holder: entry.holder.clone(), tables, reached });
+            let skipped_transactions = bookmarks.get(&entry.log).map_or(0, |bookmark| bookmark.skipped.len() as u64);
+            writers.push(Writer { state, holder: entry.holder.clone(), tables, reached, skipped_transactions });
         }
         writers.sort_by_key(|writer| std::cmp::Reverse(writer.state));
         let unfinished_tables =

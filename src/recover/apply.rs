@@ -65,6 +65,7 @@ pub async fn apply(request: &JobRequest, context: &Context, replicas: Option<&dy
                     && request.options.overrides.contains(&stale_ledger) =>
             {
                 context.progress.overridden(format!("{stale_ledger}: {}", error.cause));
+                context.progress.forget_skipped();
                 disregard_ledger = true;
                 continue;
             }

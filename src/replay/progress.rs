@@ -370,6 +370,14 @@ impl Progress {
         self.note(line, |report| &mut report.skipped);
     }
 
+    /// For a try that begins anew, and so may leave out other things.
+    pub fn forget_skipped(&self) {
+        let ProgressState { noted, report, .. } = &mut *lock(&self.0.state);
+        for line in report.skipped.drain(..) {
+            noted.remove(&line);
+        }
+    }
+
     fn note(&self, line: String, list: impl FnOnce(&mut Report) -> &mut Vec<String>) {
         let line = redact::message(&line);
         let ProgressState { noted, report, .. } = &mut *lock(&self.0.state);

@@ -105,4 +105,10 @@ export async function dependentSkip({ page, open, see, button, state, review, ba
   await page.getByLabel("to confirm").fill("standby");
   await button("Start the recovery").click();
   await state("Succeeded");
+
+  await open("#/new");
+  await button("Read the log").click();
+  await page.getByLabel("Where does the target stand?").fill(backup);
+  await button("Skip the dry run").click();
+  await see("It has left out 2 transactions");
 }

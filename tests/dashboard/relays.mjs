@@ -98,10 +98,10 @@ export async function relay({ page, open, see, button, state, tabTo, review, ask
   await press(button("Resume the relay"));
   await answered();
   await see("Caught up");
-  await see("with 1 gap");
+  await see("after 1 gap");
   await review("phone-relay");
   await press(link("Relays"));
-  await page.getByRole("row", { name: /shop.*with 1 gap/s }).waitFor();
+  await page.getByRole("row", { name: /shop.*after 1 gap/s }).waitFor();
   await review("phone-relays");
 
   await page.setViewportSize({ width: 1280, height: 800 });
@@ -114,6 +114,9 @@ export async function relay({ page, open, see, button, state, tabTo, review, ask
   await review("relay-stopped");
   await press(link("Recover from it"));
   assert.ok(await page.getByRole("radio", { name: "relay:shop" }).isChecked());
+  await page.getByRole("radio", { name: "prod-redo" }).check();
+  await page.reload();
+  assert.ok(await page.getByRole("radio", { name: "prod-redo" }).isChecked());
 
   await button("Sign out").click();
   await page.getByLabel("Token").fill("viewer-token");
@@ -189,6 +192,12 @@ export async function relayAdvice(stage) {
   const both = origin.includes(":") ? `${origin}${last - 1}-${last}` : `after ${origin}${last - 2} up to ${lost}`;
   await page.getByRole("cell", { name: both, exact: true }).waitFor();
   await review("relay-gap");
+
+  run("jobs", "start", "--job-id", "across", "--storage", "relay:shop", "--target", "standby", "--from", from);
+  await open("#/jobs/across");
+  await page.getByLabel("To stop at the last transaction before the gap").check();
+  await button("Resume").click();
+  await state("Succeeded");
 }
 
 export async function lostReplica({ page, open, see, ask, run }) {

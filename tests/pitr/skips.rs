@@ -158,3 +158,16 @@ fn rows_in_the_shape_of_a_skipped_ddl_depend_on_it() {
         stage.refuse(&["--skip-gtid", &mistake], &["NEEDS_INPUT", "skipped transaction touched shop.t"]);
     });
 }
+
+#[test]
+fn a_disregarded_ledgers_skips_are_applied_and_not_reported_as_left_out() {
+    let setup = "CREATE TABLE t (id INT PRIMARY KEY, n INT); INSERT INTO t VALUES (1, 1)";
+    on_each(setup, |stage| {
+        let mistake = stage.write("UPDATE t SET n = 0");
+        stage.write("INSERT INTO t VALUES (2, 2)");
+        stage.apply(&["--skip-gtid", &mistake]).run().assert_success();
+        stage.target.exec("DELETE FROM shop.t WHERE id = 2");
+        let output = stage.recover(&["--override", "stale-ledger"]);
+        assert!(!output.mentions("on request") && output.mentions("does not inherit"), "{output}");
+    });
+}

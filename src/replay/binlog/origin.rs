@@ -117,6 +117,11 @@ pub async fn check_target(
     session: &mut Session,
     findings: &mut Findings<'_>,
 ) -> Result<()> {
+    let earlier_skips =
+        disregarded.iter().filter(|_| !replay.job.has_inherited_ledger).flat_map(|bookmark| &bookmark.skipped);
+    for skip in earlier_skips.filter(|skip| !replay.job.options.skip_gtids.contains(skip)) {
+        replay.job.progress.warn(format!("the earlier recovery left out {skip}, and this one does not inherit that"));
+    }
     let is_logged = |point: &Point| format!("BINLOG_GTID_POS({}, {})", quoted(&point.file.name), point.offset);
     let sql = match session.target.flavor {
         Flavor::TiDb => return Ok(()),

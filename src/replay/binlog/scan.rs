@@ -143,7 +143,7 @@ pub fn scan(replay: &Replay, bookmark: &Bookmark, skips: &Skips, touched: u64, s
     unmet.retain(|requested| !Skipped::before(bookmark).covers(requested));
     if let Some(requested) = unmet.first() {
         let cause = format_args!("no transaction between the start and the stop point is {requested}");
-        let next = "Look up the transaction in the log.";
+        let next = "Look up the transaction in the log. If it lies after the stop point, there is no need to skip it.";
         return Err(Error::invalid("skip_gtids", cause).with_next_step(next).with_remedy(Remedy::inspect()));
     }
     for xid in cursor.undecided() {

@@ -23,7 +23,7 @@ function described({ position, tables, inserts, updates, deletes, statements, si
 /** `fields` gives the start, the stop and the skips of a StartApply, and throws if one is wrong. `describe`
  * says what a transaction did that was picked from the list.
  * @param {Fields} log @param {{range: Range}} meta @param {string[]} rules @param {Choices} choices */
-export function binlogPoints(log, { range }, rules, { scope, onstop, onstart }) {
+export function binlogPoints(log, { range }, rules, { scope, target, onstop, onstart }) {
   /** @type {Inspection | undefined} */
   let found;
   /** Newest first. @type {Suspect[]} */
@@ -40,7 +40,8 @@ export function binlogPoints(log, { range }, rules, { scope, onstop, onstart }) 
   const typed = input({ placeholder: "2026-12-20T14:30:00Z", "data-field": "until before" });
   const tables = input({ value: rules.join(" "), placeholder: "shop.orders" });
   const [since, until] = [input({ placeholder: "2026-12-20T14:00:00Z" }), input()];
-  const save = keep(`stop ${scope}`, { atEnd, upTo, before, from, typed, since, until });
+  const save = keep(`stop ${scope}`, { atEnd, upTo, before, typed, since, until });
+  keep(`start ${scope} ${target}`, { from });
   const line = scrubber(range, (text) => {
     [typed.value, upTo.checked] = [text, true];
     stopChanged();

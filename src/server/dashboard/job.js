@@ -205,7 +205,11 @@ export function jobPage({ daemon, signal }, job_id) {
     const drawn = range?.checkpoint.time && stop && timeline(range, tabs.ddls(), moment(stop), moment(done), ends);
     const fills = job.mode === "apply" && job.state === "running";
     patch(line, drawn, drawn && fills && h("small", {}, TIMELINE_NOTE));
-    patch(onward, rejoining(job));
+    // A later job may have taken the target elsewhere.
+    const writers = look instanceof Error ? [] : (look?.writers ?? []);
+    const { file, offset } = job.report?.reached ?? {};
+    const isThere = writers.some(({ reached }) => reached?.file === file && reached?.offset === offset);
+    patch(onward, (isThere || !writers.length) && rejoining(job));
     const isCharted = job.state === "running" && history.samples.length > 1;
     const cards = isCharted ? [history.throughput(), history.memory(job.quota_limit_bytes)] : [];
     const busiest = isCharted && job.mode === "apply" ? [busiestTables(job)] : [];

@@ -71,6 +71,8 @@ export function places(daemon, signal) {
     // The address may name one, as a relay's page does.
     { chosen: location.hash.split("/")[2], isKept: true },
   );
+  // From now on the draft has the choice.
+  history.replaceState(null, "", "#/new");
   const targets = daemon.targets.map((place) => ({ ...place, note: h("span", {}, targetBadge()) }));
   const login = entry(field("Sink URI", sinkUri), field("Password", password, "It is not kept over a reload."));
   const target = picker("Target", targets, login, { isKept: true });

@@ -28,9 +28,9 @@ export const lag = (relay) => (relay.caught_up ? "Caught up" : behind(relay));
 /** In place of a recoverable range. @param {Relay} relay */
 export const nothing = ({ unreadable }) => (unreadable ? `Nothing: ${unreadable}` : "Nothing yet");
 
-/** Follows a recoverable range, which must not pass for an unbroken one. @param {Relay} relay */
+/** Follows a recoverable range, which begins after the last gap. @param {Relay} relay */
 export const gapsNote = ({ gaps_total }) =>
-  gaps_total > 0 && h("span", { class: "ink warn" }, `, with ${counted(gaps_total, "gap")}`);
+  gaps_total > 0 && h("span", { class: "ink warn" }, `, after ${counted(gaps_total, "gap")}`);
 
 /** @type {(daemon: Daemon) => {element: HTMLElement, request: () => Fields}} */
 export function sourcePicker(daemon) {

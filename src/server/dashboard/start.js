@@ -142,7 +142,12 @@ export function startPage({ daemon, signal }) {
       if (look instanceof Error && !problemOf(look)?.remedies.length) throw fieldError("sink_uri", look.message);
       chooseStop(request, () => {
         const [scope, earlier] = [`${withoutSecrets(storage)} ${changefeed}`, earlierAnswers(request)];
-        const choices = { scope, onstop: () => earlier.changed(STOP), onstart: () => earlier.changed(START) };
+        const choices = {
+          scope,
+          target: targetOf(request),
+          onstop: () => earlier.changed(STOP),
+          onstart: () => earlier.changed(START),
+        };
         const isBinlog = meta.format === "binlog";
         return {
           earlier,

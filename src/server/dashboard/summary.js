@@ -44,6 +44,7 @@ export function summary(plan, daemon, checked) {
     ["Target stands at", from ? spelled(from) : from_backup && `The backup ${withoutSecrets(from_backup)}`],
     ["Stop point", stopPoint(plan, checked)],
     ["Transactions left out", skips.length > 0 && list(skips)],
+    ["The dry run left out", !!checked?.report?.skipped.length && list(checked.report.skipped)],
     ["To replay", work && `Changes: ${work[0]} · Tables: ${work[1]} · DDLs: ${work[2]}`],
     ["Table rules", request.filter.map(withoutLogin).join(", ")],
     ["Time zone", request.time_zone],

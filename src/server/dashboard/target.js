@@ -41,11 +41,12 @@ export function targetBadge(look) {
 }
 
 /** @param {Writer} writer @returns {Child} */
-function describe({ state, holder, job_id, tables, reached }) {
+function describe({ state, holder, job_id, tables, reached, skipped_transactions: skips }) {
   const who = job_id ? h("a", { href: `#/jobs/${job_id}` }, job_id) : holder;
   const what = { partial: "has left", being_written: "is writing" }[state] ?? "has brought";
   const where = reached ? ` to ${point(reached)}` : state === "partial" ? " unfinished" : "";
-  return [who, ` ${what} ${counted(tables, "table")}${where}.`];
+  const omits = skips ? ` It has left out ${counted(skips, "transaction")}, as any job does that continues it.` : "";
+  return [who, ` ${what} ${counted(tables, "table")}${where}.${omits}`];
 }
 
 /** @param {Look} look */

@@ -9,14 +9,15 @@
  * @typedef {{meaning: string, json: string, call: string, input: string}} Remedy
  * @typedef {{sealed_by: string, reason: string, seal_time: Time, unfinished_tables: number}} Seal
  * @typedef {Record<string, any>} Fields
- * @typedef {{state: string, holder: string, job_id: string, tables: number, reached?: Position}} Writer
+ * @typedef {{state: string, holder: string, job_id: string, tables: number, reached?: Position,
+ *   skipped_transactions: number}} Writer
  * @typedef {{state: string, writers: Writer[], seal?: Seal}} Target
  *
  * A remedy that the operator has ticked: the problem's cause, the value that was typed for it, and the request's fields.
  * @typedef {{meaning: string, cause: string, text: string, fields: Fields}} Answer
  *
  * Under which name the second step of a guided start keeps its choices, and whom it tells of a change.
- * @typedef {{scope: string, onstop: () => void, onstart: () => void}} Choices
+ * @typedef {{scope: string, target: string, onstop: () => void, onstart: () => void}} Choices
  *
  * @typedef {{
  *   version: string, caller: string, role: string, storages: Place[], targets: Place[], allow_uris: boolean,

@@ -12,7 +12,7 @@ mod binlog {
     pub mod event;
     pub mod gtids;
 }
-#[path = "../../src/error.rs"]
+#[path = "../../src/error/mod.rs"]
 mod error;
 #[path = "../../src/filter/mod.rs"]
 mod filter;

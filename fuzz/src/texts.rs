@@ -44,7 +44,11 @@ fn logged(sql: &[u8]) {
         let collations = vec![("character_set_client", collation)];
         let context = QueryContext { sql_mode, collations, ..QueryContext::default() };
         let query = Query { sql: sql.to_vec(), schema: "db".to_owned(), context, ..Query::default() };
-        let _ = (sql::program(&query), sql::Body::read(sql, "db", "", redoubt::model::Flavor::MySql), sql::is_random(&String::from_utf8_lossy(sql)));
+        let _ = (
+            sql::program(&query),
+            sql::Body::read(sql, "db", "", Flavor::MySql),
+            sql::is_random(&String::from_utf8_lossy(sql)),
+        );
         let _ = (sql::time_use(&query), sql::words(&String::from_utf8_lossy(&query.sql)));
         let tables = match sql::classify(&query) {
             Logged::Ddl(statement) => {
@@ -57,7 +61,9 @@ fn logged(sql: &[u8]) {
                 }
                 statement.tables()
             }
-            Logged::Dml(dml) | Logged::CreateSelect(_, dml) | Logged::CreateTemporary { dml, .. } => [dml.writes, dml.reads].concat(),
+            Logged::Dml(dml) | Logged::CreateSelect(_, dml) | Logged::CreateTemporary { dml, .. } => {
+                [dml.writes, dml.reads].concat()
+            }
             _ => continue,
         };
         assert!(tables.iter().all(|name| !name.schema.is_empty()));

@@ -131,6 +131,15 @@ impl Bookmark {
         }
     }
 
+    /// One of `skipped` can hold many of MySQL's GTIDs.
+    pub fn skipped_transactions(&self) -> u64 {
+        let count = |position: &Position| match position {
+            Position::Gtids(gtids) => gtids.ranges().map(|(_, numbers)| numbers.count() as u64).sum::<u64>().max(1),
+            _ => 1,
+        };
+        self.skipped.iter().map(count).sum()
+    }
+
     /// The last event that the changes in order have reached.
     pub fn written(&self) -> EventNumber {
         let folding = self.in_flight.as_ref().filter(|in_flight| in_flight.folding);

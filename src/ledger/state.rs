@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::bookmark::Bookmark;
 use super::fence::CONTROL_SLOT;
 use super::{DOING, Seal, Stored, bookmark, fence, holders};
 use crate::error::Result;
@@ -88,7 +89,7 @@ impl TargetView {
                 let log = if bookmarks.contains_key(&entry.log) { bookmark::PREFIX } else { &entry.log };
                 is_uneven |= !points.entry(log).or_insert_with(|| point.clone()).is_same(&point);
             }
-            let skipped_transactions = bookmarks.get(&entry.log).map_or(0, |bookmark| bookmark.skipped.len() as u64);
+            let skipped_transactions = bookmarks.get(&entry.log).map_or(0, Bookmark::skipped_transactions);
             writers.push(Writer { state, holder: entry.holder.clone(), tables, reached, skipped_transactions });
         }
         writers.sort_by_key(|writer| std::cmp::Reverse(writer.state));

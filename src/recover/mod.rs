@@ -2,7 +2,7 @@
 
 mod apply;
 pub mod assist;
-mod backup;
+mod dump;
 pub mod freeze;
 pub mod inspect;
 mod inspect_binlog;
@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use assist::assist;
-pub use backup::read_backup;
+pub use dump::read_backup;
 pub use freeze::{Frozen, freeze};
 pub use inspect::{Inspected, Inspection, inspect};
 pub use inspect_binlog::{BinlogScan, Change};

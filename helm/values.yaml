@@ -66,7 +66,9 @@ daemon:
   enabled: true
   # Anything from docs/settings.md but the addresses, data_dir, scratch_dir, store and replica_name. It goes into a
   # ConfigMap, so give secrets as {file: /secrets/NAME/KEY} or {env: NAME}. The relays under `relays` start with the
-  # daemon, and `exchange` lets replicas share one job.
+  # daemon, and `exchange` lets replicas share one job. `protected` schedules backups and drills:
+  #   protected:
+  #     shop: {storage: "relay:shop", source: prod, backup_every: 1d, keep: 14d, drill_target: scratch, drill_every: 7d}
   settings: {}
   # More than one need `store`. Each takes over the jobs and relays of one that is lost.
   replicas: 1

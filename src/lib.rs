@@ -3,6 +3,7 @@
 //! The supported interfaces are the `redoubt` command and its gRPC API. The library exists to serve the binary.
 
 mod api;
+mod backup;
 mod binlog;
 mod cli;
 mod daemon;

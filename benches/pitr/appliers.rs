@@ -1,6 +1,7 @@
 //! Three ways to bring one target from the dump to the end of the log. Each starts from a fresh restore, runs to the end,
 //! and is checked by table checksums. The target does not sync its commits, as is usual during a restore.
 
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -15,7 +16,7 @@ pub struct Sample {
 }
 
 pub struct Target<'a> {
-    server: Server,
+    pub server: Server,
     options: &'a Options,
 }
 
@@ -38,6 +39,15 @@ impl<'a> Target<'a> {
     fn restore(&self, history: &History) {
         self.server.clear();
         self.server.restore(history.backup.path());
+        self.forget_gtids();
+    }
+
+    pub fn empty(&self) {
+        self.server.clear();
+        self.forget_gtids();
+    }
+
+    fn forget_gtids(&self) {
         let reset = if self.options.target_binlog { "RESET MASTER" } else { "DO 0" };
         self.server.exec(self.either("RESET BINARY LOGS AND GTIDS", reset));
     }
@@ -70,14 +80,20 @@ impl<'a> Target<'a> {
     pub fn pipe(&self, history: &History) -> Sample {
         self.restore(history);
         self.settle(history);
-        let (flavour, started) = (self.server.flavour(), Instant::now());
+        let started = Instant::now();
+        self.pipe_files(&history.files());
+        self.ended(history, started)
+    }
+
+    pub fn pipe_files(&self, binlogs: &[PathBuf]) {
+        let flavour = self.server.flavour();
         let (reader, writer) = std::io::pipe().expect("a pipe");
         let without_gtids = (flavour == Flavour::MySql).then_some("--skip-gtids");
         let _decoder = Process::spawn(
             Command::new(flavour.binlog_program())
                 .arg("--no-defaults")
                 .args(without_gtids)
-                .args(history.files())
+                .args(binlogs)
                 .stdout(writer),
         );
         let status = self
@@ -88,7 +104,6 @@ impl<'a> Target<'a> {
             .stdout(Stdio::null())
             .status();
         assert!(status.is_ok_and(|status| status.success()), "the pipe failed");
-        self.ended(history, started)
     }
 
     /// The clock starts once the whole log is in the relay log.

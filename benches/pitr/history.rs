@@ -10,9 +10,9 @@ use redoubt_kit::{Flavour, Server, tool};
 use crate::library::Library;
 
 const TABLES: u64 = 4;
-const TABLE_ROWS: f64 = 100_000.0;
+pub const TABLE_ROWS: f64 = 100_000.0;
 const CHANGES: f64 = 1_000_000.0;
-const LOANS: f64 = 40_000.0;
+pub const LOANS: f64 = 40_000.0;
 const WRITERS: u64 = 8;
 const LARGE_ROW_BYTES: u64 = 2048;
 const LARGE_ROWS: f64 = ((2 << 30) / LARGE_ROW_BYTES) as f64;
@@ -66,12 +66,8 @@ pub struct History {
 
 impl History {
     pub fn write(flavour: Flavour, workload: Workload, scale: f64) -> Self {
-        let log =
-            if flavour == Flavour::MySql { "--innodb-redo-log-capacity=512M" } else { "--innodb-log-file-size=512M" };
-        let source =
-            Source::start(flavour, &["--innodb-buffer-pool-size=512M", "--innodb-flush-log-at-trx-commit=0", log]);
+        let source = start_source(flavour);
         let scaled = |count: f64| ((count * scale).ceil() as u64).max(WRITERS);
-        source.exec("CREATE DATABASE sbtest");
         let mut library = Library::new(workload, scaled(TABLE_ROWS));
         if workload.is_library() {
             library.create(&source);
@@ -112,6 +108,16 @@ impl History {
     pub fn log_bytes(&self) -> u64 {
         self.files().iter().map(|file| file.metadata().expect("a binlog").len()).sum()
     }
+}
+
+/// It has the empty schema `sbtest`.
+pub fn start_source(flavour: Flavour) -> Source {
+        let log =
+            if flavour == Flavour::MySql { "--innodb-redo-log-capacity=512M" } else { "--innodb-log-file-size=512M" };
+        let source =
+            Source::start(flavour, &["--innodb-buffer-pool-size=512M", "--innodb-flush-log-at-trx-commit=0", log]);
+source.exec("CREATE DATABASE sbtest");
+source
 }
 
 pub fn checksums(server: &Server) -> Vec<String> {

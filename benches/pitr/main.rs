@@ -6,6 +6,7 @@ mod appliers;
 mod common;
 mod history;
 mod library;
+mod restore;
 
 use appliers::{Sample, Target};
 use clap::Parser;
@@ -43,6 +44,12 @@ struct Options {
     /// The sink URI's options, as in 'worker-count=4'.
     #[arg(long, default_value = "")]
     sink_options: String,
+    /// In place of the workloads, time a backup and a restore of the library with cascades.
+    #[arg(long)]
+    restore: bool,
+    /// With --restore, three scripts in place of the library: one creates and fills `sbtest`, and two change it.
+    #[arg(long, value_delimiter = ',', requires = "restore")]
+    sql: Vec<std::path::PathBuf>,
 }
 
 const HEADING: &str = "\
@@ -54,10 +61,14 @@ fn main() {
     if !options.common.bench {
         return;
     }
-    println!("{HEADING}");
+    println!("{}", if options.restore { restore::HEADING } else { HEADING });
     for &flavour in &options.common.server {
         let target = Target::start(flavour, &options);
-        for &workload in &options.workloads {
+        if options.restore {
+restore::compare(flavour, &target, &options);
+continue;
+}
+for &workload in &options.workloads {
             compare(&History::write(flavour, workload, options.scale), &target, &options);
         }
     }

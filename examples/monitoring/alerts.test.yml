@@ -242,3 +242,43 @@ tests:
             exp_annotations:
               summary: The disk of relay shop is nine tenths full
               description: A full disk pauses the relay. Purge it, set keep or min_free, or finish the jobs that pin its files.
+  - interval: 1m
+    input_series:
+      - { series: 'redoubt_protected_ready{server="shop"}', values: 1x4 0x40 }
+      - { series: 'redoubt_protected_loss_seconds{server="shop"}', values: 0+60x45 }
+      - { series: 'redoubt_protected_backup_age_seconds{server="shop"}', values: 0+60x45 }
+      - { series: 'redoubt_protected_backup_every_seconds{server="shop"}', values: 300x45 }
+      - { series: 'redoubt_protected_trial_passed{server="shop"}', values: 1x20 0x25 }
+    alert_rule_test:
+      - { alertname: RedoubtNotRecoverable, eval_time: 15m, exp_alerts: [] }
+      - { alertname: RedoubtWouldLoseData, eval_time: 15m, exp_alerts: [] }
+      - { alertname: RedoubtBackupOverdue, eval_time: 15m, exp_alerts: [] }
+      - { alertname: RedoubtDrillFailed, eval_time: 15m, exp_alerts: [] }
+      - alertname: RedoubtNotRecoverable
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: critical, server: shop }
+            exp_annotations:
+              summary: Server shop could not be recovered now
+              description: The dashboard's first page has the cause and the next step.
+      - alertname: RedoubtWouldLoseData
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: critical, server: shop }
+            exp_annotations:
+              summary: Losing server shop now could lose over a quarter of an hour
+              description: Its log has stopped growing. Look at its relay or its changefeed.
+      - alertname: RedoubtBackupOverdue
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: warning, server: shop }
+            exp_annotations:
+              summary: Server shop has missed a backup
+              description: A restore takes longer with every hour of log. The last backup job has the cause.
+      - alertname: RedoubtDrillFailed
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: critical, server: shop }
+            exp_annotations:
+              summary: The last drill or dry run of server shop has failed
+              description: A real recovery may fail in the same way. The job has the cause.

@@ -141,3 +141,36 @@ groups:
         annotations:
           summary: The disk of relay {{ $labels.relay }} is nine tenths full
           description: A full disk pauses the relay. Purge it, set keep or min_free, or finish the jobs that pin its files.
+  - name: redoubt-readiness
+    rules:
+      - alert: RedoubtNotRecoverable
+        expr: redoubt_protected_ready == 0
+        for: 15m
+        labels:
+          severity: critical
+        annotations:
+          summary: Server {{ $labels.server }} could not be recovered now
+          description: The dashboard's first page has the cause and the next step.
+      - alert: RedoubtWouldLoseData
+        expr: redoubt_protected_loss_seconds > 900
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: Losing server {{ $labels.server }} now could lose over a quarter of an hour
+          description: Its log has stopped growing. Look at its relay or its changefeed.
+      - alert: RedoubtBackupOverdue
+        expr: redoubt_protected_backup_age_seconds > 2 * redoubt_protected_backup_every_seconds
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: Server {{ $labels.server }} has missed a backup
+          description: A restore takes longer with every hour of log. The last backup job has the cause.
+      - alert: RedoubtDrillFailed
+        expr: redoubt_protected_trial_passed == 0
+        labels:
+          severity: critical
+        annotations:
+          summary: The last drill or dry run of server {{ $labels.server }} has failed
+          description: A real recovery may fail in the same way. The job has the cause.

@@ -5,6 +5,12 @@
 // Each target uses only a part of what the included modules offer.
 #![allow(dead_code, unused_imports)]
 
+#[path = "../../src/backup"]
+mod backup {
+    pub mod chunk;
+    pub mod json;
+    pub mod manifest;
+}
 #[path = "../../src/binlog"]
 mod binlog {
     pub mod boundary;
@@ -47,10 +53,12 @@ mod target {
 #[path = "../../src/uri.rs"]
 mod uri;
 
+mod backups;
 mod events;
 mod logs;
 mod texts;
 
+pub use backups::backup;
 pub use events::binlog;
 pub use logs::{file_name, lz4, record};
 pub use texts::{ddl, rule, uri};

@@ -4,8 +4,8 @@ Refuses the daemon's settings that cannot work. The daemon would too, but only a
 {{- define "redoubt.checkSettings" -}}
 {{- $known := list "allow_unauthenticated" "allow_uris" "allowed_hosts" "allowed_origins" "drain_deadline" "exchange"
   "file_roots" "job_memory_limit" "job_retention" "lease" "log_format" "log_level" "max_connections" "max_queued_jobs"
-  "max_relays" "max_running_jobs" "max_streams" "memory_limit" "relay_dir" "relay_roots" "relays" "resume_interrupted"
-  "scratch_roots" "sources" "storages" "store_key" "targets" "tls_cert_file" "tls_client_ca_file" "tls_key_file" "tokens" -}}
+  "max_relays" "max_running_jobs" "max_streams" "memory_limit" "protected" "relay_dir" "relay_roots" "relays"
+  "resume_interrupted" "scratch_roots" "sources" "storages" "store_key" "targets" "tls_cert_file" "tls_client_ca_file" "tls_key_file" "tokens" -}}
 {{- $owned := dict "listen" "daemon.service.port" "health_listen" "" "data_dir" "daemon.persistence" "scratch_dir" "scratch.volume"
   "store" "daemon.store.url" "replica_name" "" -}}
 {{- range $key, $value := .Values.daemon.settings -}}

@@ -6,7 +6,9 @@ use super::{answers, pb};
 use crate::error::{Code, Error, Remedy};
 
 /// The fields of a Resume that can be found wrong only once the job runs, each with what stands for its value.
-const JOB_FIELDS: [(&str, &str); 8] = [
+const JOB_FIELDS: [(&str, &str); 10] = [
+    ("backup", "ID"),
+    ("into", "SCHEMA"),
     ("from", "BACKUP"),
     ("from_backup", "BACKUP"),
     ("until", "POINT"),

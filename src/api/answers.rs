@@ -142,6 +142,9 @@ pub fn listed(job: &Job) -> pb::Job {
         JobKind::Apply => pb::JobMode::Apply,
         JobKind::DryRun => pb::JobMode::DryRun,
         JobKind::Verify => pb::JobMode::Verify,
+        JobKind::Backup => pb::JobMode::Backup,
+        JobKind::Restore => pb::JobMode::Restore,
+        JobKind::Drill => pb::JobMode::Drill,
     };
     pb::Job {
         job_id: job.id.clone(),
@@ -151,6 +154,7 @@ pub fn listed(job: &Job) -> pb::Job {
         error: job.error.as_ref().map(|fault| advice::for_job(fault, 0)),
         storage: cut(&job.storage, BRIEF_LINE),
         target: cut(&job.target, BRIEF_LINE),
+        source: cut(&job.source, BRIEF_LINE),
         mode: mode.into(),
         labels: job.labels.clone(),
         created_by: job.created_by.clone(),
@@ -306,6 +310,10 @@ fn report_within(report: &Report, rows: Rows, most: usize, budget: usize) -> pb:
         not_checked: lines(&report.not_checked),
         warnings: lines(&report.warnings),
         phases: phases.collect(),
+        backup: report.backup.as_ref().map(super::backups::backup),
+        deleted_backups: lines(&report.deleted_backups),
+        // A trigger's text can hold anything.
+        follow_up_sql: if rows == Rows::Shown { lines(&report.follow_up) } else { Vec::new() },
         ..Default::default()
     };
     answer.truncated = answer.tables.len() < report.tables.len()
@@ -313,6 +321,7 @@ fn report_within(report: &Report, rows: Rows, most: usize, budget: usize) -> pb:
         || answer.skipped.len() < report.skipped.len()
         || answer.overridden.len() < report.overridden.len()
         || answer.not_checked.len() < report.not_checked.len()
+        || rows == Rows::Shown && answer.follow_up_sql.len() < report.follow_up.len()
         || answer.warnings.len() < report.warnings.len();
     answer.text = text::report(&answer);
     answer

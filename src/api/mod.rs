@@ -3,6 +3,7 @@
 
 pub mod advice;
 pub mod answers;
+pub mod backups;
 pub mod inspection;
 pub mod relays;
 pub mod requests;

@@ -93,6 +93,10 @@ pub fn spec(request: pb::StartApplyRequest) -> Result<Spec> {
         replicas: self::replicas(replicas)?.filter(|count| *count > 1),
         from: start(from, from_record, &from_backup)?,
         from_backup: given(from_backup),
+        backup: None,
+        into: None,
+        skip_accounts: false,
+        keep: None,
     };
     let kind = match (dry_run, verify_only) {
         (true, true) => return Err(Error::invalid("verify_only", "cannot be combined with dry_run")),
@@ -100,16 +104,16 @@ pub fn spec(request: pb::StartApplyRequest) -> Result<Spec> {
         (false, true) => JobKind::Verify,
         (false, false) => JobKind::Apply,
     };
-    Ok(Spec { kind, storage, sink_uri, target, labels, options })
+    Ok(Spec { kind, storage, sink_uri, target, labels, options, ..Spec::default() })
 }
 
-/// The start request that has these fields and no others.
+/// The start request that has these fields and no others. Those of a restore are left out.
 pub fn as_start(request: pb::ResumeRequest) -> pb::StartApplyRequest {
     #[rustfmt::skip]
     let pb::ResumeRequest {
         job_id, changefeed, until, before, filter, skip_gtids, skip_ddls, replace_ddls, overrides, no_ledger,
         cluster_id, max_rows_per_second, retry_deadline, memory_limit, tmp_dir, replicas, from, from_backup,
-        from_record, time_zone, show_rows,
+        from_record, time_zone, show_rows, backup: _, into: _, skip_accounts: _,
     } = request;
     pb::StartApplyRequest {
         job_id,
@@ -140,8 +144,10 @@ pub fn as_start(request: pb::ResumeRequest) -> pb::StartApplyRequest {
 /// What a resume changes. Unlike in a start, a rate of 0 and one replica say something here.
 pub fn amendment(request: pb::ResumeRequest) -> Result<Options> {
     let (max_rows_per_second, count) = (request.max_rows_per_second, request.replicas);
+    let (backup, into, skip_accounts) =
+        (given(request.backup.clone()), given(request.into.clone()), request.skip_accounts);
     let options = spec(as_start(request))?.options;
-    Ok(Options { max_rows_per_second, replicas: replicas(count)?, ..options })
+    Ok(Options { max_rows_per_second, backup, into, skip_accounts, replicas: replicas(count)?, ..options })
 }
 
 fn guard_override(text: &str) -> Result<Override> {
@@ -306,6 +312,9 @@ pub fn kind(number: i32) -> Result<JobKind> {
         pb::JobMode::Apply => Ok(JobKind::Apply),
         pb::JobMode::DryRun => Ok(JobKind::DryRun),
         pb::JobMode::Verify => Ok(JobKind::Verify),
+        pb::JobMode::Backup => Ok(JobKind::Backup),
+        pb::JobMode::Restore => Ok(JobKind::Restore),
+        pb::JobMode::Drill => Ok(JobKind::Drill),
     }
 }
 

@@ -17,12 +17,21 @@ const REMEDY_BYTES: usize = 1500;
 pub fn grpc_code(code: Code) -> Grpc {
     match code {
         Code::InvalidArgument => Grpc::InvalidArgument,
-        Code::LogNotFound => Grpc::NotFound,
-        Code::LogDamaged | Code::LogIncomplete | Code::VerificationFailed | Code::SourcePurged => Grpc::DataLoss,
+        Code::LogNotFound | Code::BackupNotFound => Grpc::NotFound,
+        Code::LogDamaged
+        | Code::LogIncomplete
+        | Code::BackupDamaged
+        | Code::VerificationFailed
+        | Code::SourcePurged => Grpc::DataLoss,
         Code::StorageUnavailable | Code::TargetUnavailable | Code::SourceUnavailable | Code::StoreUnavailable => {
             Grpc::Unavailable
         }
-        Code::LogChanged | Code::TargetBusy | Code::TargetRestarted | Code::Fenced | Code::RelayBusy => Grpc::Aborted,
+        Code::LogChanged
+        | Code::SourceBusy
+        | Code::TargetBusy
+        | Code::TargetRestarted
+        | Code::Fenced
+        | Code::RelayBusy => Grpc::Aborted,
         Code::ScratchFull | Code::QuotaTooSmall | Code::DiskFull => Grpc::ResourceExhausted,
         Code::Cancelled => Grpc::Cancelled,
         Code::Internal => Grpc::Internal,

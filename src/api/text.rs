@@ -92,16 +92,30 @@ impl fmt::Display for pb::Error {
     }
 }
 
-/// Empty when the job ended before it had opened the log.
+/// Empty when the job ended before it had opened the log, or had a backup.
 pub fn report(report: &pb::Report) -> String {
     let mut text = String::new();
     if let Some(range) = &report.range {
         let _ = write_report(&mut text, report, range);
+    } else if let Some(backup) = &report.backup {
+        let _ = write_backup(&mut text, report, backup);
     }
     text
 }
 
+fn write_backup(out: &mut String, report: &pb::Report, backup: &pb::Backup) -> fmt::Result {
+    let position = backup.position.clone().unwrap_or_default();
+    writeln!(out, "Backup:  {backup}\nOf:      {}\nTaken:   {position}", backup.source)?;
+    if !position.gtid_set.is_empty() {
+        writeln!(out, "GTIDs:   {}", position.gtid_set)?;
+    }
+    write_lists(out, report)
+}
+
 fn write_report(out: &mut String, report: &pb::Report, range: &pb::Range) -> fmt::Result {
+    if let Some(backup) = &report.backup {
+        writeln!(out, "Backup:  {backup}; loaded, and verified by count and checksum")?;
+    }
     writeln!(out, "Log:     {}\nRange:   {range}", report.changefeed)?;
     if let Some(from) = range.checkpoint.as_ref().filter(|from| !from.gtid_set.is_empty()) {
         writeln!(out, "After:   {}", from.gtid_set)?;
@@ -130,7 +144,13 @@ fn write_report(out: &mut String, report: &pb::Report, range: &pb::Range) -> fmt
         writeln!(out, "  {ts} {outcome}: {}", ddl.sql.replace('\n', " "))?;
         ddl.rewrites.iter().try_for_each(|rewrite| writeln!(out, "    rewritten: {rewrite}"))?;
     }
+    write_lists(out, report)?;
+    report.reached.iter().filter(|point| point.is_in_binlog()).try_for_each(|point| write_end(out, report, point))
+}
+
+fn write_lists(out: &mut String, report: &pb::Report) -> fmt::Result {
     let lists = [
+        ("Deleted backups", &report.deleted_backups),
         ("Skipped", &report.skipped),
         ("Overridden", &report.overridden),
         ("Not checked", &report.not_checked),
@@ -143,7 +163,7 @@ fn write_report(out: &mut String, report: &pb::Report, range: &pb::Range) -> fmt
     if report.truncated {
         writeln!(out, "\nSome lists are cut short here. GetReport sends the whole report.")?;
     }
-    report.reached.iter().filter(|point| point.is_in_binlog()).try_for_each(|point| write_end(out, report, point))
+    Ok(())
 }
 
 /// What follows a recovery from binlogs starts from these lines, so they come last.
@@ -158,6 +178,16 @@ fn write_end(out: &mut String, report: &pb::Report, reached: &pb::Position) -> f
             writeln!(out, "  {sql}{}", if sql.ends_with(';') || sql.starts_with("--") { "" } else { ";" })?;
         }
         writeln!(out, "Then give it the source's address and credentials, and START REPLICA.")?;
+        if report.backup.is_some() {
+            writeln!(
+                out,
+                "To attach a replica to the target instead, bring it to the same GTIDs first, or restore it likewise."
+            )?;
+        }
+    }
+    if !report.follow_up_sql.is_empty() {
+        writeln!(out, "\nLeft to do:")?;
+        report.follow_up_sql.iter().try_for_each(|line| writeln!(out, "  {line}"))?;
     }
     Ok(())
 }

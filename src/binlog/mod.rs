@@ -21,9 +21,13 @@ pub mod layout;
 mod locate;
 mod log;
 mod outline;
+mod prefixed;
+mod standstill;
 #[cfg(test)]
 pub mod tests;
 mod window;
 
 pub use file_set::Remark;
 pub use log::Log;
+pub use prefixed::{Prefix, Prefixed};
+pub use standstill::Standstill;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use super::backups::{self, BackupFlags, Backups, RestoreChoices, RestoreFlags};
 use super::flags::{JobFlags, Part, ResourceFlags, ResumeFlags};
 use super::relays::Relays;
 use super::replicas::Replicas;
@@ -74,6 +75,31 @@ pub enum Command {
         /// An empty storage to copy to
         #[arg(long, value_name = "URI")]
         to: String,
+        #[command(flatten)]
+        resources: ResourceFlags,
+    },
+    /// Take a consistent backup of a live MySQL or MariaDB server, into its relay's archive or directory
+    #[command(after_help = examples!(
+        "redoubt backup --source-uri mysql://dr@db:3306/ --storage s3://dr-logs/binlog",
+        "redoubt backup --source-uri mysql://dr@db:3306/ --storage file:///var/lib/relay --keep 7d",
+    ))]
+    Backup(backups::Backup),
+    /// Bring an empty server to the end of the log, or to --until, from a backup. Run it again to resume
+    #[command(after_help = examples!(
+        "redoubt restore --storage s3://dr-logs/binlog --sink-uri mysql://root@new:3306/",
+        "redoubt restore --storage s3://dr/log --sink-uri mysql://new:3306/ --until 2026-12-20T14:30:00Z",
+        "redoubt restore --storage s3://dr/log --sink-uri mysql://db:3306/ --filter shop.orders --into old",
+        "redoubt restore --storage s3://dr/log --sink-uri mysql://new:3306/ --from night.sql.gz",
+    ))]
+    Restore(backups::Restore),
+    /// List, check or delete the backups in a storage
+    #[command(subcommand, after_help = examples!("redoubt backups list --storage s3://dr-logs/binlog"))]
+    Backups(Backups),
+    /// Say whether a restore would succeed now, to which times, and how long it would take
+    #[command(after_help = examples!("redoubt readiness --storage s3://dr-logs/binlog"))]
+    Readiness {
+        #[command(flatten)]
+        place: backups::Place,
         #[command(flatten)]
         resources: ResourceFlags,
     },
@@ -236,6 +262,37 @@ pub enum Jobs {
         "redoubt jobs start --job-id night-1 --storage s3://dr-logs/redo --sink-uri mysql://db:3306/",
     ))]
     Start(Start),
+    /// Queue a backup, and print the job's id
+    #[command(after_help = examples!("redoubt jobs backup --source prod --storage relay:shop --wait"))]
+    Backup {
+        /// The server: a URI, or a name from the daemon's settings
+        #[arg(long, value_name = "URI|NAME")]
+        source: String,
+        #[command(flatten)]
+        queued: Queued,
+        #[command(flatten)]
+        job: BackupFlags,
+    },
+    /// Queue a restore, and print the job's id
+    #[command(after_help = examples!("redoubt jobs restore --storage relay:shop --target standby --wait"))]
+    Restore {
+        /// The target: a URI, or a name from the daemon's settings
+        #[arg(long, value_name = "URI|NAME")]
+        target: String,
+        #[command(flatten)]
+        queued: Queued,
+        #[command(flatten)]
+        job: RestoreFlags,
+    },
+    /// Queue a restore that is verified, timed and dropped again, and print the job's id
+    #[command(after_help = examples!("redoubt jobs drill --storage relay:shop --target scratch --wait"))]
+    Drill {
+        /// A target that the daemon's settings mark as scratch
+        #[arg(long, value_name = "NAME")]
+        target: String,
+        #[command(flatten)]
+        queued: Queued,
+    },
     /// Print a job's state, and its report once it has ended
     #[command(after_help = examples!("redoubt jobs status night-1 --follow"))]
     Status {
@@ -274,6 +331,8 @@ pub enum Jobs {
         wait: bool,
         #[command(flatten)]
         resumable: ResumeFlags,
+        #[command(flatten)]
+        choices: RestoreChoices,
     },
     /// Give what is left of a table to one of the replicas that share a running job
     #[command(after_help = examples!(
@@ -326,6 +385,21 @@ pub struct Start {
     pub wait: bool,
     #[command(flatten)]
     pub job: JobFlags,
+}
+
+#[derive(Args)]
+pub struct Queued {
+    #[command(flatten)]
+    pub place: backups::Place,
+    /// An id of your own, which makes the command safe to repeat
+    #[arg(long, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub job_id: Option<String>,
+    /// A label for `jobs list`; may be repeated
+    #[arg(long = "label", value_name = "NAME=VALUE")]
+    pub labels: Vec<String>,
+    /// Show progress until the job ends, and exit with its outcome
+    #[arg(long)]
+    pub wait: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -11,10 +11,11 @@ use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity
 use tonic::{Code as Grpc, Status};
 use tonic_types::StatusExt;
 
-use super::args::{Daemon, JobState, Jobs, Start};
+use super::args::{Daemon, JobState, Jobs, Queued, Start};
 use super::flags::{pairs, read};
 use super::output::{self, Watcher, note, say, say_either, say_json, to_json};
 use super::{Failure, Outcome, conclude, replicas};
+use crate::api::pb::backup_service_client::BackupServiceClient;
 use crate::api::pb::recovery_service_client::RecoveryServiceClient;
 use crate::api::{pb, words};
 use crate::error::{Error, Result};
@@ -126,12 +127,48 @@ impl From<Status> for Failure {
     }
 }
 
+impl Queued {
+    /// The job's id and its labels.
+    fn naming(&self) -> Result<(String, std::collections::BTreeMap<String, String>)> {
+        Ok((self.job_id.clone().unwrap_or_default(), pairs("labels", "NAME=VALUE", &self.labels)?))
+    }
+}
+
+/// One of the two is empty.
+fn uri_or_name(given: String) -> [String; 2] {
+    if crate::settings::is_name(&given) { [String::new(), given] } else { [given, String::new()] }
+}
+
 pub async fn run(command: Jobs, daemon: &Daemon, json: bool) -> Outcome {
     let mut client = Client::new(connect(daemon)?);
     let (job, wait) = match command {
         Jobs::Start(flags) => (client.start_apply(start_request(&flags).await?).await?.into_inner(), flags.wait),
-        Jobs::Resume { job_id, wait, resumable } => {
-            (client.resume(pb::ResumeRequest { job_id, ..resumable.request().await? }).await?.into_inner(), wait)
+        Jobs::Backup { source, queued, job } => {
+            let ((job_id, labels), [source_uri, source]) = (queued.naming()?, uri_or_name(source));
+            let request = pb::StartBackupRequest { job_id, labels, source_uri, source, ..job.request(&queued.place) };
+            (BackupServiceClient::new(connect(daemon)?).start_backup(request).await?.into_inner(), queued.wait)
+        }
+        Jobs::Restore { target, queued, job } => {
+            let ((job_id, labels), [sink_uri, target]) = (queued.naming()?, uri_or_name(target));
+            let request = pb::StartRestoreRequest { job_id, labels, sink_uri, target, ..job.request(&queued.place)? };
+            (BackupServiceClient::new(connect(daemon)?).start_restore(request).await?.into_inner(), queued.wait)
+        }
+        Jobs::Drill { target, queued } => {
+            let (job_id, labels) = queued.naming()?;
+            let request =
+                pb::StartDrillRequest { job_id, labels, target, storage: queued.place.storage, ..Default::default() };
+            (BackupServiceClient::new(connect(daemon)?).start_drill(request).await?.into_inner(), queued.wait)
+        }
+        Jobs::Resume { job_id, wait, resumable, choices } => {
+            let (backup, into) = (choices.backup.unwrap_or_default(), choices.into.unwrap_or_default());
+            let request = pb::ResumeRequest {
+                job_id,
+                backup,
+                into,
+                skip_accounts: choices.skip_accounts,
+                ..resumable.request().await?
+            };
+            (client.resume(request).await?.into_inner(), wait)
         }
         Jobs::Cancel { job_id } => {
             describe(&client.cancel(pb::CancelRequest { job_id }).await?.into_inner(), json);

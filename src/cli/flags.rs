@@ -136,7 +136,7 @@ impl Part {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct ResourceFlags {
     /// A size such as 256MiB, or a bare number of GiB [default: 1GiB, or less in a small container]
     #[arg(long, value_name = "SIZE")]
@@ -183,7 +183,7 @@ impl JobFlags {
 }
 
 impl ResumeFlags {
-    /// Without the job id.
+    /// Without the job id, and what only a restore has.
     pub async fn request(&self) -> Result<pb::ResumeRequest> {
         let from = start(self.from.as_deref()).await?;
         Ok(pb::ResumeRequest {
@@ -209,6 +209,9 @@ impl ResumeFlags {
             tmp_dir: self.resources.tmp_dir.clone().unwrap_or_default(),
             // To a resume, the field's 0 says that the flag was not given.
             replicas: self.replicas.map_or(0, |count| count.max(1)),
+            backup: String::new(),
+            into: String::new(),
+            skip_accounts: false,
         })
     }
 }

@@ -13,8 +13,9 @@ use super::output::{Watcher, note, say, say_either, say_json, to_json};
 use super::{Failure, Outcome, conclude, signals};
 use crate::api::answers::{self, Rows};
 use crate::api::{advice, inspection, pb, requests};
-use crate::daemon::{self, Job, State};
+use crate::daemon::{self, Job, Spec, State};
 use crate::error::{Error, Result};
+use crate::model::options::JobKind;
 use crate::quota::{GIB, Quota};
 use crate::recover::{self, Context, LedgerView, LogRequest};
 use crate::replay::progress::Progress;
@@ -71,8 +72,7 @@ async fn watched<T: Send + 'static>(
 }
 
 pub async fn apply(flags: Apply, verify_only: bool, json: bool) -> Outcome {
-    let id = format!("cli-{:.8}", uuid::Uuid::new_v4().to_string());
-    let prepare = async || -> Result<_> {
+    let spec = async {
         let mut request = flags.job.request().await?;
         (request.storage, request.sink_uri) = (flags.storage, flags.sink.sink_uri);
         request.verify_only |= verify_only;
@@ -80,11 +80,20 @@ pub async fn apply(flags: Apply, verify_only: bool, json: bool) -> Outcome {
             let error = Error::invalid("replicas", "this command runs in one process; only daemons can share a job");
             return Err(error.with_next_step("Leave out --replicas, or give it to `redoubt jobs start`."));
         }
-        let spec = requests::spec(request)?;
-        let request = spec.request(spec.storage.as_str().into(), spec.sink_uri.as_str().into())?;
-        Ok((spec, request, context(&id, flags.job.resources())?))
+        requests::spec(request)
     };
-    let (spec, request, context) = prepare().await.map_err(|error| Failure::from(error).not_looked_at())?;
+    run_job(spec.await, flags.job.resources(), json).await
+}
+
+/// Runs a job of any kind here, and prints how it ended.
+pub async fn run_job(spec: Result<Spec>, resources: &ResourceFlags, json: bool) -> Outcome {
+    let id = format!("cli-{:.8}", uuid::Uuid::new_v4().to_string());
+    let prepare = |spec: Spec| {
+        let server = if spec.kind == JobKind::Backup { &spec.source_uri } else { &spec.sink_uri };
+        let request = spec.request(spec.storage.as_str().into(), server.as_str().into())?;
+        Ok((spec, request, context(&id, resources)?))
+    };
+    let (spec, request, context) = spec.and_then(prepare).map_err(|error| Failure::from(error).not_looked_at())?;
     let (progress, span) = (context.progress.clone(), telemetry::job_span(&id));
     let mut job = Job::new(id, &spec, request.kind, user(), progress.snapshot().quota_limit);
     job.begin();
@@ -115,7 +124,7 @@ pub async fn meta(flags: LogFlags, json: bool) -> Outcome {
 }
 
 /// For work that is no job. With `--json` its one result is all that is printed.
-async fn with_progress<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+pub async fn with_progress<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
     resources: &ResourceFlags,
     json: bool,
     work: impl FnOnce(Context) -> F,

@@ -1,6 +1,7 @@
 //! The `redoubt` command: flags in, terminal output and an exit status out.
 
 mod args;
+mod backups;
 mod client;
 mod flags;
 mod local;
@@ -112,6 +113,10 @@ async fn dispatch(command: Command, json: bool) -> Outcome {
         Command::Verify(flags) => local::apply(flags, true, json).await,
         Command::Inspect { log, part, resources } => local::inspect(log, &part, &resources, json).await,
         Command::Freeze { log, to, resources } => local::freeze(log, to, &resources, json).await,
+        Command::Backup(flags) => backups::backup(flags, json).await,
+        Command::Restore(flags) => backups::restore(flags, json).await,
+        Command::Backups(command) => backups::catalogue(command, json).await,
+        Command::Readiness { place, resources } => backups::readiness(place, &resources, json).await,
         Command::Relay(flags) => relay::run(flags, json).await,
         Command::Ledger(command) => local::ledger(command, json).await,
         Command::Jobs { command, daemon } => client::run(command, &daemon, json).await,
@@ -176,10 +181,14 @@ fn conclude(job: pb::Job, json: bool) -> Outcome {
     } else if job.error.is_none() {
         report.iter().for_each(output::say);
     }
-    let (target, is_binlog) = (Some(job.target_state()), job.range.as_ref().is_some_and(pb::Range::is_in_binlog));
+    let target = (job.mode() != pb::JobMode::Backup).then(|| job.target_state());
+    let is_binlog = job.range.as_ref().is_some_and(pb::Range::is_in_binlog);
     match (job.mode(), job.error) {
         (_, Some(error)) => return Err(Failure { error: error.into(), target, is_in_json: true, report }),
         _ if json => {}
+        (pb::JobMode::Backup, None) => output::say("The backup is complete"),
+        (pb::JobMode::Restore, None) => output::say("The restore is complete"),
+        (pb::JobMode::Drill, None) => output::say("The drill passed, and the scratch target is cleared"),
         (pb::JobMode::DryRun, None) => output::say("Dry run passed; nothing was written"),
         (pb::JobMode::Verify, None) if job.report.is_some_and(|report| report.is_compared_in_part()) => {
             output::say("Verification passed for what could be compared; the rest is under \"Not checked\"")

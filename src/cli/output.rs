@@ -132,7 +132,8 @@ impl Drop for Watcher {
 
 /// Changes are counted as done only once they are written. A job on binlogs reads again after it has written.
 fn counts_changes(job: &pb::Job) -> bool {
-    job.mode() == pb::JobMode::Apply && job.phase() >= pb::Phase::Writing || job.applied_rows > 0
+    !matches!(job.mode(), pb::JobMode::DryRun | pb::JobMode::Verify) && job.phase() >= pb::Phase::Writing
+        || job.applied_rows > 0
 }
 
 fn fraction(job: &pb::Job) -> f64 {

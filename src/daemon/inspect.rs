@@ -1,4 +1,4 @@
-//! Inspections of a log. They are no jobs, but take their memory from the same quota.
+//! Inspections of a log, and looks at its backups. They are no jobs, but take their memory from the same quota.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,11 +12,12 @@ use super::task::{holder, supervised};
 use super::{Daemon, places};
 use crate::error::{Error, Result};
 use crate::quota::{MIB, MIN_JOB_QUOTA, Quota};
-use crate::recover::{self, Context, InspectRequest, Inspected};
+use crate::recover::{self, Context, InspectRequest, Inspected, LogRequest};
 use crate::replay::progress::Progress;
 use crate::settings::{Role, Settings};
 
 const INSPECTION_WAIT: Duration = Duration::from_secs(10);
+const STORAGE_PATIENCE: Duration = Duration::from_secs(15);
 const YIELD_WITHIN: Duration = Duration::from_millis(200);
 
 /// The memory of an inspection that names none, and how many such fit a fifth of the quota.
@@ -41,6 +42,34 @@ impl Daemon {
             Some(owner) => self.node.call(&owner, &Call::Lookup(lookup())).await,
             None => Ok(None),
         }
+    }
+
+    pub(super) fn backups_request(&self, storage: &str) -> Result<LogRequest, Rejection> {
+        self.relays.check_readable(storage)?;
+        Ok(LogRequest {
+            storage: self.jobs.locate_backups(storage)?,
+            changefeed: None,
+            retry_deadline: STORAGE_PATIENCE,
+        })
+    }
+
+    /// Does `work` on a storage's backups, with an inspection's memory. Dropping the future stops it.
+    pub async fn read_backups<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+        &self,
+        storage: &str,
+        work: impl FnOnce(LogRequest, Context) -> F,
+    ) -> Result<T, Rejection> {
+        self.relays.learn_of(storage).await?;
+        let (request, bytes) =
+            (self.backups_request(storage)?, self.jobs.memory(None, usual_inspection(&self.node.settings).0)?);
+        let share = self.node.queue.memory.take(bytes).await;
+        let cancel = self.node.stopping.child_token();
+        let _on_drop = cancel.clone().drop_guard();
+        let (scratch_dir, progress) = (self.node.settings.scratch_dir(), Progress::new(Quota::new(bytes)));
+        let work = work(request, Context { holder: holder("inspect"), scratch_dir, progress, cancel });
+        let outcome = supervised(self.node.tasks.track_future(async move { (work.await, share).0 })).await;
+        self.node.check_open()?;
+        Ok(outcome?)
     }
 
     /// Reads a log within the daemon's quota. Dropping the future stops the reading.

@@ -8,6 +8,7 @@ mod jobs;
 pub mod metrics;
 mod operate;
 pub mod places;
+mod protection;
 mod queue;
 mod reconciler;
 mod rejection;
@@ -16,7 +17,7 @@ mod store;
 mod task;
 mod worker;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
 pub use call::Lookup;
@@ -28,6 +29,7 @@ use inspect::LookUp;
 use jiff::Timestamp;
 use metrics::Metrics;
 pub use places::without_credentials;
+pub use protection::Protected;
 use queue::Queue;
 pub use rejection::Rejection;
 use relays::Relays;
@@ -43,6 +45,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::daemon::jobs::Jobs;
 use crate::error::Result;
+use crate::recover::Readiness;
 use crate::settings::Settings;
 use crate::sync::lock;
 
@@ -61,6 +64,9 @@ pub struct Daemon {
     /// The jobs of other owners that this replica has a share in, each with its worker group.
     assisting: Mutex<BTreeSet<(String, String)>>,
     viewers_inspections: Arc<Semaphore>,
+    /// Of each protected server, as it was last checked.
+    readiness: Mutex<BTreeMap<String, Readiness>>,
+    is_check_due: tokio::sync::Notify,
     look_up: LookUp,
     started_at: Timestamp,
 }
@@ -92,6 +98,8 @@ impl Daemon {
             relays,
             assisting: Mutex::default(),
             viewers_inspections: Arc::new(Semaphore::new(inspect::usual_inspection(&node.settings).1)),
+            readiness: Mutex::default(),
+            is_check_due: Default::default(),
             look_up,
             started_at: Timestamp::now(),
         });
@@ -108,6 +116,7 @@ impl Daemon {
             node.until_stopping(daemon.clone().reconcile(membership));
             node.until_stopping(node.clone().try_exchange());
         }
+        daemon.protect();
         let observed = Arc::downgrade(&daemon.jobs);
         node.metrics.observe(move || observed.upgrade().map(|jobs| jobs.load()).unwrap_or_default());
         Ok(daemon)

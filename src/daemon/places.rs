@@ -94,6 +94,18 @@ pub fn target(settings: &Settings, sink_uri: &str, name: &str) -> Result<SecretS
     server(settings, ("sink_uri", sink_uri), ("target", name), &settings.targets)
 }
 
+/// A drill drops what it has restored, so it takes no target but one that the settings set aside for that.
+pub fn scratch_target(settings: &Settings, name: &str) -> Result<SecretString, Rejection> {
+    let uri = named("target", "target", &settings.targets, name)?;
+    if !settings.targets[name].scratch {
+        let error = Error::invalid("target", format_args!("the settings do not mark {name} as scratch"));
+        return Err(Rejection::Forbidden(
+            error.with_next_step(format!("If nothing on it matters, set targets.{name}.scratch.")),
+        ));
+    }
+    Ok(uri)
+}
+
 /// Whoever named a target gave no sink URI, so advice about one must say where it is.
 pub fn naming_target(error: Error, name: &str) -> Error {
     if name.is_empty() {
@@ -191,6 +203,20 @@ pub fn check_named(settings: &Settings) -> Result<()> {
     for (name, place) in &settings.targets {
         let setting = format!("targets.{name}");
         SinkUri::parse(&uri_of(place, &setting)?).map_err(|error| error.at(setting))?;
+    }
+    let address =
+        |(name, place): (&String, &Place)| Some(SinkUri::parse(&uri_of(place, name).ok()?).ok()?.login.address());
+    let of_source = |(name, place): (&String, &Place)| {
+        Some(relay::SourceUri::parse(&uri_of(place, name).ok()?).ok()?.login.address())
+    };
+    let others = settings.targets.iter().filter(|(_, place)| !place.scratch).map(address);
+    let others = Vec::from_iter(others.chain(settings.sources.iter().map(of_source)));
+    if let Some((name, _)) = settings.targets.iter().find(|named| named.1.scratch && others.contains(&address(*named)))
+    {
+        return Err(Error::invalid(
+            &format!("targets.{name}.scratch"),
+            "that server is also a source, or a target that is not scratch",
+        ));
     }
     for (name, place) in &settings.sources {
         let setting = format!("sources.{name}");
@@ -364,6 +390,7 @@ mod tests {
             password: Some(secret("a@b%41/ +")),
             options: [("time_zone".to_owned(), secret("Etc/GMT+1"))].into(),
             description: String::new(),
+            scratch: false,
         };
         let expected = "mysql://dr:a%40b%2541%2F%20%2B@db:3306/?time_zone=Etc%2FGMT%2B1&timeout=5s";
         assert_eq!(uri_of(&place, "targets.dr").unwrap().expose_secret(), expected);

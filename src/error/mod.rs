@@ -79,6 +79,14 @@ pub enum Code {
     SourceDiverged,
     /// Another server answers, and no GTIDs tell where to go on.
     SourceChanged,
+    /// DDLs or long statements on the source left a backup no consistent snapshot.
+    SourceBusy,
+    /// The storage has no backup from which the stop point can be reached.
+    BackupNotFound,
+    /// A file of a backup is missing, or is not as it was written.
+    BackupDamaged,
+    /// A backup is whole, and this release or this target cannot take it.
+    BackupUnusable,
     /// Another relay or an unfinished job is using the directory.
     RelayBusy,
     /// A relay's directory is full or cannot be written.
@@ -123,6 +131,7 @@ impl Code {
             | Self::TargetRestarted
             | Self::ScratchFull
             | Self::SourceUnavailable
+            | Self::SourceBusy
             | Self::RelayBusy
             | Self::DiskFull
             | Self::StoreUnavailable

@@ -45,6 +45,8 @@ pub struct Filter {
     ignored_start_ts: BTreeSet<u64>,
     digest: u64,
     table_rules_digest: u64,
+    /// The rules are about schemas without it, and no schema that lacks it is selected.
+    prefix: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -93,17 +95,32 @@ impl Filter {
         let table_rules = serde_json::json!([rules, changefeed.rules, case_sensitive]).to_string();
         let table_rules_digest = xxhash_rust::xxh3::xxh3_64(table_rules.as_bytes());
         let rules = own.into_iter().chain(configured).collect();
-        Ok(Self { rules, events, ignored_start_ts, digest, table_rules_digest })
+        Ok(Self { rules, events, ignored_start_ts, digest, table_rules_digest, prefix: String::new() })
+    }
+
+    /// The same choice of tables, for a log whose schemas have been given a prefix.
+    pub fn with_prefix(self, prefix: &str) -> Self {
+        Self { prefix: prefix.to_owned(), ..self }
+    }
+
+    /// A live server's log can have the prefixed schemas themselves.
+    fn as_logged<'a>(&self, schema: &'a str) -> Option<&'a str> {
+        schema.strip_prefix(&self.prefix).filter(|rest| self.prefix.is_empty() || !rest.starts_with(&self.prefix))
     }
 
     /// Also answers for a schema.
     pub fn selects(&self, name: &TableName) -> bool {
-        !is_system_schema(&name.schema) && self.rules.iter().all(|rules| selected_by(rules, name))
+        let Some(schema) = self.as_logged(&name.schema).filter(|schema| !is_system_schema(schema)) else {
+            return false;
+        };
+        let logged = (!self.prefix.is_empty()).then(|| TableName::new(schema, &name.table));
+        self.rules.iter().all(|rules| selected_by(rules, logged.as_ref().unwrap_or(name)))
     }
 
     /// Whether no table of the schema can be left out, whatever it is called.
     pub fn selects_every_table(&self, schema: &str) -> bool {
-        self.selects(&TableName::of_schema(schema)) && self.rules.iter().all(|rules| rules.select_every_table(schema))
+        let logged = self.as_logged(schema).unwrap_or(schema);
+        self.selects(&TableName::of_schema(schema)) && self.rules.iter().all(|rules| rules.select_every_table(logged))
     }
 
     /// Whether the schema is selected, but for tables that a rule names. Its routines and events then are too.

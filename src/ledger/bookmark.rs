@@ -241,7 +241,8 @@ fn progress_in(row: &Row, column: usize) -> Option<(EventNumber, bool)> {
 
 /// Progress belongs to a choice of tables. The name is kept on the target, so it must not change between releases.
 pub fn name(options: &Options) -> String {
-    let rules: Vec<&str> = options.filter.iter().chain(&options.config).map(|rule| rule.trim()).collect();
+    let rules = options.filter.iter().chain(&options.config).chain(&options.into);
+    let rules: Vec<&str> = rules.map(|rule| rule.trim()).collect();
     match rules[..] {
         [] => format!("{PREFIX}all"),
         _ => format!("{PREFIX}{:016x}", xxh3_64(rules.join("\n").as_bytes())),

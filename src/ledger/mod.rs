@@ -10,6 +10,7 @@ pub mod fence;
 pub mod flush;
 pub mod holders;
 pub mod once;
+pub mod restore;
 pub mod state;
 pub mod ticdc;
 pub mod triggers;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::bookmark::Bookmark;
 use super::fence::CONTROL_SLOT;
-use super::{DOING, Seal, Stored, bookmark, fence, holders};
+use super::{DOING, Seal, Stored, bookmark, fence, holders, restore};
 use crate::error::Result;
 use crate::model::Tso;
 use crate::model::binlog::Point;
@@ -67,7 +67,9 @@ impl TargetView {
     }
 
     pub async fn read(session: &mut Session) -> Result<Self> {
-        let stored = Stored::read(session, "", |_, _| true).await?;
+        // The tables of a restore that has finished are its replay's.
+        let stored =
+            Stored::read(session, "", |_, entry| !(entry.finished && entry.log.starts_with(restore::PREFIX))).await?;
         let bookmarks = if stored.exists { bookmark::read(session).await? } else { BTreeMap::new() };
         let mut runs = BTreeMap::new();
         for (name, entry) in &stored.entries {

@@ -24,6 +24,11 @@ pub enum JobKind {
     DryRun,
     /// Only compare the target with the log.
     Verify,
+    Backup,
+    /// Load a backup, and replay the log after it.
+    Restore,
+    /// Restore into a scratch target, and clear that again.
+    Drill,
 }
 
 impl JobKind {
@@ -32,14 +37,21 @@ impl JobKind {
             Self::Apply => "apply",
             Self::DryRun => "dry_run",
             Self::Verify => "verify",
+            Self::Backup => "backup",
+            Self::Restore => "restore",
+            Self::Drill => "drill",
         }
     }
 
-    /// Whether an interrupted job of this kind can leave its target partial.
+    pub fn has_backups(self) -> bool {
+        matches!(self, Self::Backup | Self::Restore | Self::Drill)
+    }
+
+    /// Whether an interrupted job of this kind can leave partial a target that someone needs.
     pub fn writes(self) -> bool {
         match self {
-            Self::Apply => true,
-            Self::DryRun | Self::Verify => false,
+            Self::Apply | Self::Restore => true,
+            Self::DryRun | Self::Verify | Self::Backup | Self::Drill => false,
         }
     }
 }
@@ -87,6 +99,14 @@ pub struct Options {
     pub tmp_dir: Option<PathBuf>,
     /// How many replicas share the work, the owner included.
     pub replicas: Option<u32>,
+    /// For a restore: the id of the backup, if it is not to choose one.
+    pub backup: Option<String>,
+    /// For a restore: the schema that the selected tables go into.
+    pub into: Option<String>,
+    /// For a restore: leave out the accounts of the backup and the log.
+    pub skip_accounts: bool,
+    /// For a backup: afterwards delete those that are not needed to restore to any time within this.
+    pub keep: Option<Duration>,
 }
 
 impl Options {
@@ -113,6 +133,21 @@ impl Options {
                 "replace_ddls",
                 format_args!("the statement for {ts} is empty; skip the DDL instead"),
             ));
+        }
+        let is_plain = |name: &str| {
+            (1..=32).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+        };
+        match &self.into {
+            Some(name) if !is_plain(name) => {
+                return Err(Error::invalid("into", "must be 1 to 32 letters, digits and '_'"));
+            }
+            Some(_) if self.filter.is_empty() => {
+                return Err(Error::invalid("into", "needs a filter that selects the tables"));
+            }
+            _ => {}
+        }
+        if self.keep == Some(Duration::ZERO) {
+            return Err(Error::invalid("keep", "must be longer than zero"));
         }
         if self.until.is_some() && self.before.is_some() {
             return Err(Error::invalid("before", "cannot be combined with until"));
@@ -158,6 +193,9 @@ impl Options {
         self.tmp_dir = newer.tmp_dir.or(self.tmp_dir.take());
         self.cluster_id = newer.cluster_id.or(self.cluster_id.take());
         self.replicas = newer.replicas.or(self.replicas);
+        self.backup = newer.backup.or(self.backup.take());
+        self.into = newer.into.or(self.into.take());
+        self.skip_accounts |= newer.skip_accounts;
     }
 }
 

@@ -30,6 +30,28 @@ pub struct Report {
     /// For binlogs, in place of `range` and `reached`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub binlog: Option<Stretch>,
+    /// The one that was taken. Or the part of one that was loaded, and read back whole.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backup: Option<BackupSummary>,
+    /// The ids of those that retention has deleted.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub deleted_backups: Vec<String>,
+    /// Statements that a restore leaves to the operator, each after a comment that says why.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub follow_up: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct BackupSummary {
+    pub id: String,
+    pub point: Point,
+    /// The server's address.
+    pub source: String,
+    pub tables: u64,
+    pub rows: u64,
+    /// As stored.
+    pub bytes: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -1,4 +1,4 @@
-//! Replays a log of either format into a target. Applying, dry runs and verifying all end up here.
+//! Replays a log of either format into a target. Applying, dry runs, verifying and restoring all end up here.
 
 use std::sync::Arc;
 
@@ -7,10 +7,9 @@ use super::{Context, FIRST_CONTACT, JobRequest, Opened, open_for_job};
 use crate::distributed;
 use crate::distributed::channel::Replicas;
 use crate::error::{Code, Error, Result};
-use crate::filter::Filter;
 use crate::ledger::bookmark;
 use crate::model::binlog::Binlog;
-use crate::model::options::{JobKind, Options};
+use crate::model::options::JobKind;
 use crate::model::overrides::Guard;
 use crate::model::snapshot::TargetState;
 use crate::redo::{Log, Writer};
@@ -18,7 +17,6 @@ use crate::replay::binlog::{self, Replay};
 use crate::replay::executor::Local;
 use crate::replay::job::Job;
 use crate::replay::redo::{self, Planned};
-use crate::replay::rows::store::Store;
 use crate::replay::run::{Ending, Run};
 use crate::resources::Resources;
 use crate::storage::{Location, Storage};
@@ -28,7 +26,7 @@ use crate::target::{Session, Target};
 /// An address that leads to several servers in turn looks like one that restarts without end.
 const MOST_RESTARTS: u32 = 50;
 
-/// Applies, dry-runs or verifies, and starts over where the ledger makes that safe.
+/// Applies, dry-runs, verifies or restores, and starts over where the ledger makes that safe.
 pub async fn apply(request: &JobRequest, context: &Context, replicas: Option<&dyn Replicas>) -> Result<()> {
     let stale_ledger = Guard::StaleLedger.everywhere();
     let outer = context.resources();
@@ -94,8 +92,11 @@ impl Attempt<'_> {
     async fn run(self) -> Result<Ending> {
         let Self { request, context, resources, .. } = self;
         context.progress.edit(|report| report.dry_run = request.kind == JobKind::DryRun);
-        for note in SinkUri::parse(&request.sink_uri)?.notes {
+        for note in SinkUri::parse(&request.server_uri)?.notes {
             context.progress.warn(note);
+        }
+        if matches!(request.kind, JobKind::Restore | JobKind::Drill) {
+            return Box::pin(super::restore::restore(&self)).await;
         }
         let has_stop_point = request.options.until.is_some() || request.options.before.is_some();
         match resources.unless_cancelled(open_for_job(&request.log, has_stop_point, context, resources)).await? {
@@ -185,7 +186,7 @@ impl Attempt<'_> {
 
     pub async fn connect(&self) -> Result<Session> {
         let Self { request, context, resources, .. } = self;
-        let uri = SinkUri { skips_binlog: request.options.no_target_binlog, ..SinkUri::parse(&request.sink_uri)? };
+        let uri = SinkUri { skips_binlog: request.options.no_target_binlog, ..SinkUri::parse(&request.server_uri)? };
         let uri = uri.in_zone(request.options.time_zone.as_deref())?;
         let deadline = request.log.retry_deadline;
         let has_answered = context.progress.snapshot().target_state != TargetState::NotLookedAt;
@@ -195,20 +196,9 @@ impl Attempt<'_> {
 
     /// `log` is the log's name in the ledger.
     pub fn job(&self, log: String) -> Result<Job> {
-        let Self { request: JobRequest { kind, options, .. }, context, resources, .. } = self;
-        Ok(Job {
-            kind: *kind,
-            options: Options { verify: options.verify || *kind == JobKind::Verify, ..options.clone() },
-            holder: context.holder.clone(),
-            log,
-            disregard_ledger: self.disregard_ledger,
-            has_inherited_ledger: false,
-            is_resumed: self.request.is_resumed,
-            filter: Arc::new(Filter::new(&options.filter, options.config.as_deref())?),
-            resources: (*resources).clone(),
-            store: Store::new(resources, context.scratch_dir.clone()),
-            progress: context.progress.clone(),
-        })
+        let Self { request, context, resources, disregard_ledger, .. } = *self;
+        let job = super::new_job(request.kind, request.options.clone(), log, context, resources)?;
+        Ok(Job { disregard_ledger, is_resumed: request.is_resumed, ..job })
     }
 }
 

@@ -2,20 +2,28 @@
 
 mod apply;
 pub mod assist;
+mod backup;
+mod backups;
 mod dump;
 pub mod freeze;
 pub mod inspect;
 mod inspect_binlog;
+mod pace;
+mod readiness;
 mod request;
+mod restore;
+mod retention;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use assist::assist;
+pub use backups::{ListedBackup, delete_backup, list_backups};
 pub use dump::read_backup;
 pub use freeze::{Frozen, freeze};
 pub use inspect::{Inspected, Inspection, inspect};
 pub use inspect_binlog::{BinlogScan, Change};
+pub use readiness::{Readiness, readiness};
 pub use request::{Context, InspectRequest, JobRequest, LogRequest};
 use secrecy::SecretString;
 use serde::Serialize;
@@ -24,18 +32,22 @@ use tokio_util::sync::CancellationToken;
 use crate::binlog::{self, Remark};
 use crate::distributed::channel::Replicas;
 use crate::error::{Details, Error, Result};
+use crate::filter::Filter;
 use crate::ledger::admin;
 pub use crate::ledger::state::{EndPoint, LedgerState, TargetView, Writer};
 pub use crate::ledger::{LedgerTable, LedgerView, Seal};
 use crate::model::Range;
 use crate::model::binlog::Point;
-use crate::model::options::JobKind;
+use crate::model::options::{JobKind, Options};
+use crate::model::overrides::Guard;
 use crate::model::snapshot::{
     Phase, {Snapshot, TargetState},
 };
 use crate::quota::{MIB, Quota};
 use crate::redo::{self, Log};
+use crate::replay::job::Job;
 use crate::replay::progress::Progress;
+use crate::replay::rows::store::Store;
 use crate::resources::Resources;
 use crate::retry::Retry;
 use crate::storage::{Location, Storage};
@@ -101,7 +113,6 @@ async fn open_any(request: &LogRequest, context: &Context, resources: &Resources
     open_for_job(request, false, context, resources).await
 }
 
-/// A job with a stop point reaches it or is refused, so what may follow the log's end is nothing to it.
 async fn open_for_job(
     request: &LogRequest,
     has_stop_point: bool,
@@ -110,21 +121,45 @@ async fn open_for_job(
 ) -> Result<Opened> {
     context.progress.enter(Phase::Planning, 0);
     let storage = Storage::open(Location::parse(&request.storage)?, context.retry(request, resources)).await?;
-    let progress = context.progress.clone();
-    let warn = Arc::new(move |remark| match remark {
-        Remark::Warning(line) => progress.warn(line),
-        Remark::OpenEnd(_) if has_stop_point => {}
-        Remark::NotChecked(line) | Remark::OpenEnd(line) => progress.not_checked(line),
-    });
     let objects = storage.list().await?;
     if objects.iter().any(|object| redo::is_redo_name(&object.name)) {
         return Ok(Opened::Redo(storage));
     }
-    match binlog::Log::detect(&storage, &objects, resources, warn).await? {
+    match binlog::Log::detect(&storage, &objects, resources, remarks(context, has_stop_point)).await? {
         Some(_) if request.changefeed.is_some() => Err(Error::invalid("changefeed", "binlogs have no changefeeds")),
         Some(log) => Ok(Opened::Binlog(log)),
         None => Ok(Opened::Redo(storage)),
     }
+}
+
+/// A job with a stop point reaches it or is refused, so what may follow the log's end is nothing to it.
+fn remarks(context: &Context, has_stop_point: bool) -> Arc<dyn Fn(Remark) + Send + Sync> {
+    let progress = context.progress.clone();
+    Arc::new(move |remark| match remark {
+        Remark::Warning(line) => progress.warn(line),
+        Remark::OpenEnd(_) if has_stop_point => {}
+        Remark::NotChecked(line) | Remark::OpenEnd(line) => progress.not_checked(line),
+    })
+}
+
+/// `log` is the log's name in the ledger.
+fn new_job(kind: JobKind, options: Options, log: String, context: &Context, resources: &Resources) -> Result<Job> {
+    let filter =
+        Filter::new(&options.filter, options.config.as_deref())?.with_prefix(&restore::plan::prefix_of(&options));
+    Ok(Job {
+        kind,
+        options: Options { verify: options.verify || kind == JobKind::Verify, ..options },
+        holder: context.holder.clone(),
+        log,
+        disregard_ledger: false,
+        has_inherited_ledger: false,
+        is_resumed: false,
+        is_copy: false,
+        filter: Arc::new(filter),
+        resources: resources.clone(),
+        store: Store::new(resources, context.scratch_dir.clone()),
+        progress: context.progress.clone(),
+    })
 }
 
 async fn conclude<T>(context: &Context, resources: &Resources, outcome: Result<T>) -> Result<T> {
@@ -140,11 +175,24 @@ async fn conclude<T>(context: &Context, resources: &Resources, outcome: Result<T
 pub async fn run(request: &JobRequest, context: &Context, replicas: Option<&dyn Replicas>) -> Result<()> {
     let outcome = match request.kind {
         JobKind::Apply | JobKind::DryRun | JobKind::Verify => apply::apply(request, context, replicas).await,
+        JobKind::Backup => Box::pin(backup::backup(request, context)).await,
+        JobKind::Restore => apply::apply(request, context, None).await,
+        JobKind::Drill => Box::pin(restore::drill::drill(request, context)).await,
     };
     // Progress in binlogs belongs to one choice of tables.
     let Snapshot { binlog, target_state, .. } = context.progress.snapshot();
     let are_rules_fixed = binlog.is_some() && target_state == TargetState::Partial;
     let with_own_rules = |mut details: Details| {
+        if matches!(request.kind, JobKind::Restore | JobKind::Drill) {
+            // A restore knows where its target starts, and cannot do without its ledger.
+            let stale = Guard::StaleLedger.everywhere().remedy().json;
+            details
+                .remedies
+                .retain(|remedy| remedy.input != "from" && remedy.json != stale && !remedy.json.contains("no_ledger"));
+            if details.code == crate::error::Code::LedgerMismatch {
+                details.next_step = restore::BEGIN_ANEW.to_owned();
+            }
+        }
         details.remedies.retain(|remedy| !(are_rules_fixed && remedy.changes_rules()));
         details.remedies =
             details.remedies.into_iter().map(|remedy| remedy.after_rules(&request.options.filter)).collect();

@@ -4,6 +4,7 @@
 //! go on from ours, the relay stops and says so; it leaves a gap only when told to, and then records it.
 
 mod archive;
+mod backups;
 mod checksums;
 mod copier;
 mod directory;
@@ -40,7 +41,7 @@ pub use status::{ArchiveStatus, Counters, Disk, Gap, Position, Retrying, Sample,
 use tokio::sync::{Notify, watch};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
-use uri::SourceUri;
+pub use uri::SourceUri;
 
 use crate::error::{Code, Error, Result};
 

@@ -1,7 +1,7 @@
 //! Removes local files, oldest first, on request or by the retention settings.
 //!
-//! The newest file always stays. So does whatever the archive does not show to hold when it is asked, and everything
-//! while a job may need it.
+//! The newest file always stays. So does whatever the archive does not show to hold when it is asked, whatever a
+//! backup in the directory needs, and everything while a job may need it.
 
 use std::fs::{File, TryLockError};
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 
 use super::archive::{Archive, Form, Marker, confirm};
+use super::backups::{self, Needed};
 use super::directory::{Directory, Listing, Stored, blocking, failure};
 use super::run::{Relay, stock};
 use super::{ArchivePlace, Handle, Purge, Purged};
@@ -35,6 +36,7 @@ pub async fn on_request(
     archive: Option<&ArchivePlace>,
     handle: &Handle,
 ) -> Result<Purged> {
+    let needed = backups::in_directory(&directory, &Default::default(), &handle.cancel).await?;
     let own = handle.clone();
     let choose = blocking(move || {
         let alone = exclude_readers(&directory, &own, LOCK_PATIENCE)?;
@@ -44,6 +46,7 @@ pub async fn on_request(
         Ok((alone, marker, Due { directory, listing, count, kept: None }))
     });
     let (_alone, marker, mut due) = choose.await?;
+    due.spare(needed);
     let directory = due.directory.clone();
     if let Some(ArchivePlace { uri, keep }) = archive {
         let owed = due.owed(*keep).await?;
@@ -90,6 +93,9 @@ pub async fn retain(relay: &Arc<Relay>, archive: Option<&Archive>, form: Form) -
         return Ok(None);
     }
     let mut due = relay.blocking(due_by_retention).await?;
+    if due.count > 0 {
+        due.spare(backups::in_directory(&relay.directory, &relay.needed_here, &relay.handle.cancel).await?);
+    }
     if let Some(archive) = archive {
         // Readers are not locked out meanwhile, since an archive can be slow to answer.
         let owed = due.owed(retention.keep_archived).await?;
@@ -160,6 +166,14 @@ fn exclude_readers(directory: &Directory, handle: &Handle, patience: Duration) -
 }
 
 impl Due {
+    fn spare(&mut self, needed: Option<Needed>) {
+        let Some(Needed { from, reason }) = needed else { return };
+        let unneeded = self.listing.files.partition_point(|file| file.key < from);
+        if unneeded < self.count {
+            (self.count, self.kept) = (unneeded, Some(reason));
+        }
+    }
+
     /// Those of the files that an archive should hold, if it keeps them for so long.
     async fn owed(&self, keep: Option<Duration>) -> Result<Vec<Stored>> {
         let (directory, listing, count) = (self.directory.clone(), self.listing.clone(), self.count);
@@ -173,10 +187,11 @@ impl Due {
         }
         let answer = ask.await;
         self.count -= owed.len() - answer.as_ref().map_or(0, |held| *held);
-        self.kept = match answer {
+        let lacking = match answer {
             Ok(held) => (held < owed.len()).then(|| NOT_ARCHIVED.to_owned()),
             Err(error) => Some(format!("the archive cannot say whether it holds them: {}", error.cause)),
         };
+        self.kept = lacking.or(self.kept.take());
     }
 
     fn remove(self, handle: &Handle) -> Result<Purged> {

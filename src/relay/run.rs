@@ -18,6 +18,7 @@ use super::syncer::Syncer;
 use super::tail::{self, Held};
 use super::uri::SourceUri;
 use super::{ArchiveStatus, Counters, Handle, Position, Retrying, Settings, Start, Status, purge, repair};
+use crate::backup::catalogue::OldestNeeded;
 use crate::binlog::layout::SubDirectory;
 use crate::error::{Code, Error, Result};
 use crate::sync::lock;
@@ -39,6 +40,9 @@ pub struct Relay {
     pub recorded: Mutex<Option<Recorded>>,
     /// Ends the present connection, and no more.
     pub connection: Mutex<CancellationToken>,
+    /// By the backups in the directory, and by those in the archive.
+    pub needed_here: OldestNeeded,
+    pub needed_in_archive: OldestNeeded,
 }
 
 pub async fn run(settings: &Settings, handle: &Handle) -> Result<()> {
@@ -47,7 +51,19 @@ pub async fn run(settings: &Settings, handle: &Handle) -> Result<()> {
     let server_id = settings.server_id.unwrap_or_else(random_server_id);
     let (directory, settings, handle) = (Directory::at(&settings.dir), settings.clone(), handle.clone());
     let (sighting, recorded, connection) = Default::default();
-    let relay = Arc::new(Relay { settings, uri, handle, directory, server_id, sighting, recorded, connection });
+    let (needed_here, needed_in_archive) = Default::default();
+    let relay = Arc::new(Relay {
+        settings,
+        uri,
+        handle,
+        directory,
+        server_id,
+        sighting,
+        recorded,
+        connection,
+        needed_here,
+        needed_in_archive,
+    });
     let _lock = relay.blocking(|relay| relay.directory.lock()).await?;
     relay.handle.status.send_modify(|status| {
         *status = Status { address: relay.uri.login.address(), counters: status.counters, ..Status::default() };

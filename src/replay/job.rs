@@ -25,6 +25,8 @@ pub struct Job {
     pub has_inherited_ledger: bool,
     /// It was asked for at an earlier time, when the target may have been otherwise.
     pub is_resumed: bool,
+    /// The target is not to take the source's place, so its GTID state stays as it is.
+    pub is_copy: bool,
     pub filter: Arc<Filter>,
     pub resources: Resources,
     pub store: Store,
@@ -111,6 +113,7 @@ impl Job {
             disregard_ledger: false,
             has_inherited_ledger: false,
             is_resumed: false,
+            is_copy: false,
             store: Store::new(&resources, std::env::temp_dir()),
             resources,
             progress: Progress::new(quota),

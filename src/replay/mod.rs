@@ -8,7 +8,7 @@ mod ddl_step;
 mod evidence;
 pub mod executor;
 pub mod job;
-mod ledger_scope;
+pub mod ledger_scope;
 pub mod overview;
 pub mod preflight;
 pub mod progress;

@@ -44,6 +44,7 @@ pub struct Subject {
     archive: Option<String>,
     table: Option<String>,
     replica: Option<String>,
+    backup: Option<String>,
 }
 
 fn shown(place: &str) -> Option<String> {
@@ -81,6 +82,14 @@ impl Subject {
     pub fn moving(self, schema: &str, table: &str, replica: &str) -> Self {
         let table = [schema, table].map(|name| shown(name).unwrap_or_default()).join(".");
         Self { table: Some(table), replica: shown(replica), ..self }
+    }
+
+    pub fn of_source(self, source: &str) -> Self {
+        Self { source: shown(source), ..self }
+    }
+
+    pub fn of_backup(self, id: &str) -> Self {
+        Self { backup: daemon::check_job_id(id).is_ok().then(|| id.to_owned()), ..self }
     }
 
     pub fn relay(id: &str, source: &str, archive: &str) -> Self {
@@ -167,12 +176,12 @@ impl Call {
             let outcome = format!("{:?}", answer.as_ref().map_or_else(Status::code, |_| tonic::Code::Ok));
             let Caller { name: caller, peer, .. } = &self.caller;
             let Subject { job_id, mode, storage, target, overrides, options, abandon_jobs, .. } = subject;
-            let Subject { relay_id, source, archive, table, replica, .. } = subject;
+            let Subject { relay_id, source, archive, table, replica, backup, .. } = subject;
             let (call, span) = (self.method, &self.span);
             tracing::info!(
                 target: telemetry::AUDIT, parent: span,
                 call, caller, peer, job_id, mode, storage, target, overrides, options, abandon_jobs,
-                relay_id, source, archive, table, replica, outcome, "audit"
+                relay_id, source, archive, table, replica, backup, outcome, "audit"
             );
             answer
         });

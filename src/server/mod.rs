@@ -2,6 +2,7 @@
 //!
 //! Shutdown goes in this order: stop intake, stop the relays and jobs and store their ends, let the streams send them, close.
 
+mod backups;
 mod call;
 mod dashboard;
 mod follow;
@@ -35,6 +36,7 @@ use tonic_web::GrpcWebLayer;
 use tower::Layer;
 
 use crate::api;
+use crate::api::pb::backup_service_server::{self, BackupServiceServer};
 use crate::api::pb::recovery_service_server::{self, RecoveryServiceServer};
 use crate::api::pb::relay_service_server::{self, RelayServiceServer};
 use crate::daemon::metrics::Metrics;
@@ -43,7 +45,12 @@ use crate::error::{Error, Result};
 use crate::settings::Settings;
 
 /// As health checks name them; the first stands for the whole daemon.
-const SERVICES: [&str; 3] = ["", recovery_service_server::SERVICE_NAME, relay_service_server::SERVICE_NAME];
+const SERVICES: [&str; 4] = [
+    "",
+    recovery_service_server::SERVICE_NAME,
+    relay_service_server::SERVICE_NAME,
+    backup_service_server::SERVICE_NAME,
+];
 const MAX_REQUEST_BYTES: usize = 1 << 20;
 const MAX_CALLS_PER_CONNECTION: u32 = 1024;
 /// Of health checks and reflection, whose requests hold one name.
@@ -136,6 +143,7 @@ fn router(
             .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
     };
     let relays = RelayServiceServer::new(service.clone()).max_decoding_message_size(MAX_REQUEST_BYTES);
+    let backups = BackupServiceServer::new(service.clone()).max_decoding_message_size(MAX_REQUEST_BYTES);
     let recovery = RecoveryServiceServer::new(service).max_decoding_message_size(MAX_REQUEST_BYTES);
     let scrape = async move || ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], metrics.render());
     let unknown = async |request: Request| {
@@ -150,6 +158,7 @@ fn router(
     let guarded = Routes::from(Router::new())
         .add_service(GrpcWebLayer::new().layer(recovery))
         .add_service(GrpcWebLayer::new().layer(relays))
+        .add_service(GrpcWebLayer::new().layer(backups))
         .into_axum_router()
         .route_layer(from_fn_with_state(intake::PerRole::request_bytes(), intake::read_whole))
         .merge(counted(reflection, most_reflections))

@@ -78,13 +78,13 @@ impl Service {
         Ok((sink_uri, Some(job)))
     }
 
-    fn lookup_permit(&self, call: &Call) -> Result<OwnedSemaphorePermit, Status> {
+    pub(super) fn lookup_permit(&self, call: &Call) -> Result<OwnedSemaphorePermit, Status> {
         self.lookups.take(call.caller.role, 1).ok_or_else(too_many_lookups)
     }
 }
 
 /// A URI makes the daemon connect to a host, or read a path, that the caller chose.
-fn check_storage(call: &Call, storage: &str) -> Result<(), Status> {
+pub(super) fn check_storage(call: &Call, storage: &str) -> Result<(), Status> {
     let is_uri = !storage.is_empty() && !is_name(storage) && places::relay_id(storage).is_none();
     if is_uri { call.require_operator("storage: a URI") } else { Ok(()) }
 }

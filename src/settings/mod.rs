@@ -3,6 +3,7 @@
 pub mod file;
 pub mod load;
 pub mod memory;
+mod protection;
 mod relay;
 mod secret;
 mod show;
@@ -14,6 +15,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use load::load;
+pub use protection::ProtectionPlan;
 pub use relay::RelayPlan;
 pub use secret::Secret;
 use serde::{Deserialize, Serialize};
@@ -70,6 +72,7 @@ pub struct Settings {
     pub targets: BTreeMap<String, Place>,
     pub sources: BTreeMap<String, Place>,
     pub relays: BTreeMap<String, RelayPlan>,
+    pub protected: BTreeMap<String, ProtectionPlan>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
@@ -98,6 +101,9 @@ pub struct Place {
     pub options: BTreeMap<String, Secret>,
     #[serde(default)]
     pub description: String,
+    /// Targets only: drills may fill and clear it.
+    #[serde(default)]
+    pub scratch: bool,
 }
 
 impl Default for Settings {
@@ -140,6 +146,7 @@ impl Default for Settings {
             targets: BTreeMap::new(),
             sources: BTreeMap::new(),
             relays: BTreeMap::new(),
+            protected: BTreeMap::new(),
         }
     }
 }
@@ -228,6 +235,7 @@ impl Settings {
             ("targets", self.targets.keys().collect()),
             ("sources", self.sources.keys().collect()),
             ("relays", self.relays.keys().collect()),
+            ("protected", self.protected.keys().collect()),
         ] {
             let rule = "a name may hold only letters, digits, '_' and '-', and at most 64 of them";
             require(names.into_iter().all(|name| is_name(name)), kind, rule)?;
@@ -243,6 +251,7 @@ impl Settings {
             let is_named = archive.is_empty() || is_name(archive);
             require(is_named, &format!("relays.{id}.archive"), "must be the name of one of the storages")?;
         }
+        self.protected.iter().try_for_each(|(name, plan)| plan.check(name, self))?;
         self.secrets().iter().try_for_each(|(setting, secret)| secret.read(setting).map(drop))
     }
 }

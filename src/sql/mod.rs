@@ -14,16 +14,21 @@ mod lexer;
 mod logged;
 mod outline;
 pub mod rewrite;
+mod script;
+mod shown;
 #[cfg(test)]
 mod tests;
 mod tokens;
 mod view;
 
 pub use logged::{
-    Body, ColumnChange, Dml, Filling, Logged, TimeUse, Verbs, classify, definer, fills_by_chance, has_random_default,
-    is_random, is_zoned_function, narrowed, program, replaces_schema, schema_defaults, tidb_type, time_use, words,
+    Body, ColumnChange, Dml, Filling, Logged, TimeUse, Verbs, accounts, classify, definer, fills_by_chance,
+    has_random_default, is_random, is_zoned_function, narrowed, program, replaces_schema, schema_defaults, tidb_type,
+    time_use, with_prefix, words,
 };
 pub use rewrite::rewrite;
+pub use script::Script;
+pub use shown::{ShownKey, ShownTable};
 
 use crate::model::{Flavor, TableName};
 

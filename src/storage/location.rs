@@ -125,6 +125,10 @@ impl Location {
         matches!(self.place, Place::Nowhere)
     }
 
+    pub fn of_directory(path: &Path) -> Self {
+        Self { place: Place::Directory(path.to_owned()), notes: Vec::new() }
+    }
+
     pub fn local_path(&self) -> Option<&Path> {
         match &self.place {
             Place::Directory(path) => Some(path),

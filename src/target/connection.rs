@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use mysql_async::prelude::Queryable;
-use mysql_async::{Conn, Opts, Value};
+use mysql_async::{Conn, Opts, QueryResult, TextProtocol, Value};
 
 use super::uri::SinkUri;
 use super::{Fault, Target};
@@ -20,13 +20,13 @@ const LOAD_PIECE_BYTES: usize = 128 << 10;
 
 /// A result row, as text.
 #[derive(Clone, Debug, Default)]
-pub struct Row(Vec<Value>);
+pub struct Row(Vec<Option<Value>>);
 
 impl Row {
     /// `None` for NULL.
     pub fn bytes(&self, column: usize) -> Option<&[u8]> {
         match self.0.get(column) {
-            Some(Value::Bytes(bytes)) => Some(bytes),
+            Some(Some(Value::Bytes(bytes))) => Some(bytes),
             _ => None,
         }
     }
@@ -104,12 +104,17 @@ impl Connection {
             let mut result = conn.query_iter(sql).await?;
             while !result.is_empty() {
                 while let Some(row) = result.next().await? {
-                    visit(Row(row.unwrap_raw().into_iter().map(|value| value.unwrap_or(Value::NULL)).collect()));
+                    visit(Row(row.unwrap_raw()));
                 }
             }
             result.drop_result().await
         };
         within(self.timeout, reading).await
+    }
+
+    /// For a result that takes long to go through. The timeout is for each row.
+    pub async fn stream(&mut self, sql: String) -> Result<RowStream<'_>, Fault> {
+        Ok(RowStream { result: within(self.timeout, self.conn.query_iter(sql)).await?, timeout: self.timeout })
     }
 
     pub async fn rows(&mut self, sql: impl AsRef<[u8]> + Send) -> Result<Vec<Row>, Fault> {
@@ -125,6 +130,23 @@ impl Connection {
     /// Says goodbye, so that the server logs no aborted connection and frees its locks at once.
     pub async fn close(self) {
         let _ = tokio::time::timeout(Duration::from_millis(200), self.conn.disconnect()).await;
+    }
+}
+
+pub struct RowStream<'a> {
+    result: QueryResult<'a, 'static, TextProtocol>,
+    timeout: Duration,
+}
+
+impl RowStream<'_> {
+    pub async fn next(&mut self) -> Result<Option<Row>, Fault> {
+        let mut next = std::pin::pin!(self.result.next());
+        // Most rows have arrived already, and need no look at the clock.
+        let row = match futures_util::FutureExt::now_or_never(&mut next) {
+            Some(row) => row?,
+            None => within(self.timeout, next).await?,
+        };
+        Ok(row.map(|row| Row(row.unwrap_raw())))
     }
 }
 

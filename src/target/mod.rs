@@ -24,7 +24,7 @@ pub mod zone;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-pub use connection::{Connection, Row, Session, Work};
+pub use connection::{Connection, Row, RowStream, Session, Work};
 use epoch::Epoch;
 pub use fault::Fault;
 use mysql_async::{ClientIdentity, Opts, OptsBuilder, SslOpts};

@@ -105,6 +105,23 @@ fn a_token_is_asked_for_and_a_viewer_only_looks() {
 }
 
 #[test]
+fn a_protected_server_is_backed_up_drilled_and_restored_to_before_a_mistake() {
+    let (mut stage, source) = (Stage::new(), Source::start(Flavour::MariaDb, &[]));
+    let scratch = Source::start(Flavour::MariaDb, &[]);
+    source.exec("CREATE DATABASE shop; CREATE TABLE shop.seats (id INT PRIMARY KEY, holder VARCHAR(20))");
+    source.exec("INSERT INTO shop.seats VALUES (1, 'ann'), (2, 'bo')");
+    stage.settings += &format!(
+        "[sources.prod]\nuri = '{}'\n[relays.shop]\nsource = 'prod'\n[targets.scratch]\nuri = '{}'\nscratch = true\n\
+         [protected.shop]\nstorage = 'relay:shop'\n",
+        source.uri_with(""),
+        scratch.uri_with("")
+    );
+    stage.source = Some(source);
+    stage.play("backups", json!({}));
+    assert_eq!(stage.server.lines("SELECT * FROM shop.seats"), ["1\tann", "2\tbo", "3\tcy"]);
+}
+
+#[test]
 fn a_relay_is_started_and_goes_through_every_operation() {
     let (mut stage, source) = (Stage::new(), Source::start(Flavour::MariaDb, &[]));
     source.exec("CREATE DATABASE shop; FLUSH BINARY LOGS; CREATE DATABASE stock");

@@ -9,6 +9,7 @@ import { realpathSync } from "node:fs";
 import { createRequire } from "node:module";
 import { createInterface } from "node:readline";
 
+import * as backups from "./backups.mjs";
 import * as guide from "./guide.mjs";
 import * as relays from "./relays.mjs";
 import * as replicas from "./replicas.mjs";
@@ -105,7 +106,7 @@ const stage = {
 
 let outcome = "passed";
 try {
-  await { ...scenarios, ...guide, ...targets, ...relays, ...replicas }[name](stage);
+  await { ...scenarios, ...guide, ...targets, ...relays, ...replicas, ...backups }[name](stage);
   assert.deepEqual(faults, []);
 } catch (error) {
   outcome = [error.stack, ...faults, "The page says:", await page.locator("body").innerText()].join("\n");

@@ -113,7 +113,8 @@ impl Stage {
             match verb.as_str() {
                 "sql" => rows = db.lines(&text),
                 "source" => self.source.as_ref().unwrap().exec(&text),
-                "link" => {
+                "gtid" => rows.push(self.source.as_ref().unwrap().last_gtid()),
+"link" => {
                     let link = self.link.as_ref().unwrap();
                     link.refuse(text == "cut");
                     link.cut();

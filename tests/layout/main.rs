@@ -10,13 +10,13 @@ use regex::Regex;
 #[rustfmt::skip]
 const LAYERS: [(&str, &[&str]); 3] = [
     ("", &[
-        "cli", "server", "api", "daemon", "recover", "distributed", "replay", "relay", "ledger", "redo", "binlog",
-        "target", "storage", "filter", "sql", "model", "telemetry", "settings", "resources", "retry", "quota", "error",
-        "redact", "uri", "knob", "sync",
+        "cli", "server", "api", "daemon", "recover", "distributed", "replay", "relay", "backup", "ledger", "redo",
+        "binlog", "target", "storage", "filter", "sql", "model", "telemetry", "settings", "resources", "retry", "quota",
+        "error", "redact", "uri", "knob", "sync",
     ]),
     ("daemon", &[
-        "reconciler", "worker", "operate", "inspect", "jobs", "call", "relays", "cluster", "store", "places", "queue",
-        "metrics", "task", "rejection",
+        "protection", "reconciler", "worker", "operate", "inspect", "jobs", "call", "relays", "cluster", "store",
+        "places", "queue", "metrics", "task", "rejection",
     ]),
     ("replay", &[
         "redo", "binlog", "run", "executor", "ledger_scope", "ddl_step", "overview", "evidence", "write", "verify",

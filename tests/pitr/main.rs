@@ -1,5 +1,6 @@
 //! Point-in-time recovery from the binlogs of real servers, judged byte for byte against the source.
 
+mod backups;
 mod columns;
 mod counters;
 mod ddl;

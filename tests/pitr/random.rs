@@ -153,7 +153,7 @@ impl Round<'_> {
 }
 
 /// A killed job's last DDL may still be running, and would pull tables away under a look at the target.
-fn wait_for_quiet(target: &Server) {
+pub fn wait_for_quiet(target: &Server) {
     let busy = "SELECT COUNT(*) FROM information_schema.processlist WHERE user = 'root' AND command = 'Query'";
     wait_until("the target to fall quiet", || target.number(busy) == 1);
 }

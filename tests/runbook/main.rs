@@ -1,6 +1,6 @@
 //! Runs the commands of the operating guides as they are written, against a real daemon and MariaDB.
 
-mod dropped_table;
+mod mysql;
 
 use std::env;
 use std::path::Path;
@@ -45,7 +45,7 @@ impl Guide {
             ("mysql://root@drill:3306/", server.uri_with("")),
         ];
         let mut page = std::fs::read_to_string(format!("docs/{name}.md")).unwrap();
-        page.truncate(page.find(dropped_table::HEADING).unwrap_or(page.len()));
+        page.truncate(page.find(mysql::HEADING).unwrap_or(page.len()));
         let guide = Self { page, server, log, orders, dir, places };
         guide.restore_snapshot();
         guide

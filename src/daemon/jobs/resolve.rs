@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use secrecy::SecretString;
+use secrecy::{ExposeSecret, SecretString};
 
 use super::Jobs;
 use crate::daemon::places::{self, forbidden, is_within};
@@ -11,6 +11,7 @@ use crate::daemon::rejection::Rejection;
 use crate::daemon::store::binding::Binding;
 use crate::daemon::store::spec::Spec;
 use crate::error::{Error, Result};
+use crate::model::options::JobKind;
 use crate::recover::JobRequest;
 use crate::settings::units::format_size;
 
@@ -32,11 +33,20 @@ impl Jobs {
 
     fn resolve_now(&self, spec: &Spec) -> Result<Resolved, Rejection> {
         let settings = &*self.node.settings;
-        let request =
-            spec.request(self.locate(&spec.storage)?, places::target(settings, &spec.sink_uri, &spec.target)?)?;
+        let storage =
+            if spec.kind.has_backups() { self.locate_backups(&spec.storage)? } else { self.locate(&spec.storage)? };
+        let server = match spec.kind {
+            JobKind::Backup => places::source(settings, &spec.source_uri, &spec.source)?,
+            JobKind::Drill => places::scratch_target(settings, &spec.target)?,
+            _ => places::target(settings, &spec.sink_uri, &spec.target)?,
+        };
+        let mut request = spec.request(storage, server)?;
         let memory_limit = self.memory(spec.options.memory_limit, settings.job_memory_limit())?;
-        if let Some(given) = spec.options.from_backup.as_ref().filter(|_| spec.options.from.is_none()) {
-            places::backup(settings, given)?;
+        // An apply needs no more of it than its position.
+        if let Some(given) =
+            spec.options.from_backup.as_ref().filter(|_| spec.options.from.is_none() || spec.kind.has_backups())
+        {
+            request.options.from_backup = Some(places::backup(settings, given)?.expose_secret().to_owned());
         }
         let scratch_dir = match &spec.options.tmp_dir {
             None => settings.scratch_dir(),
@@ -59,6 +69,14 @@ impl Jobs {
             Some(wanted) => return Ok(wanted),
         };
         Err(Error::invalid("memory_limit", cause))
+    }
+
+    /// As `locate`, but a relay's backups are always in one place.
+    pub fn locate_backups(&self, given: &str) -> Result<SecretString, Rejection> {
+        match places::relay_id(given) {
+            Some(id) => self.relays.lasting_storage(id),
+            None => places::storage(&self.node.settings, given),
+        }
     }
 
     /// A storage by its name, `relay:ID` or a URI. A relay's files may be on another replica.

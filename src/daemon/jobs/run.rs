@@ -20,6 +20,7 @@ use crate::daemon::store::job::{Job, State};
 use crate::daemon::store::spec::Spec;
 use crate::daemon::task::{holder, insist, supervised};
 use crate::error::{Code, Error, Result};
+use crate::model::options::JobKind;
 use crate::quota::{Quota, heap};
 use crate::recover::{self, Context, JobRequest};
 use crate::replay::progress::Progress;
@@ -178,11 +179,14 @@ impl Jobs {
             still_ours(insist(&live.cancel, || self.node.store.replace_request(job, &request)).await?)?;
             resolved.request.options.from = spec.options.from.clone();
         }
-        let shortfall = live
-            .cancel
-            .run_until_cancelled(self.relays.ready_for_reading(&spec.storage, &mut resolved.request.log.storage))
-            .await;
-        let shortfall = shortfall.ok_or_else(Error::cancelled)??;
+        let catching_up = async {
+            match spec.kind {
+                JobKind::Backup => self.relays.check_readable(&spec.storage).map(|()| None),
+                kind if kind.has_backups() => self.relays.level_lasting_storage(&spec.storage).await,
+                _ => self.relays.ready_for_reading(&spec.storage, &mut resolved.request.log.storage).await,
+            }
+        };
+        let shortfall = live.cancel.run_until_cancelled(catching_up).await.ok_or_else(Error::cancelled)??;
         let (began, mut first_clash) = (Instant::now(), None);
         loop {
             shortfall.iter().for_each(|warning| progress.warn(warning.clone()));

@@ -197,9 +197,17 @@ impl Relays {
     ///
     /// Without either it is still the directory, which is good for checking a request but must not be read.
     pub(in crate::daemon) fn storage(&self, id: &str) -> Result<SecretString, Rejection> {
+        match self.view(id) {
+            Some((record, _)) if self.reads_directory(&record) => Ok(places::file_uri(&record.dir)),
+            _ => self.lasting_storage(id),
+        }
+    }
+
+    /// Its archive, or without one its directory.
+    pub(in crate::daemon) fn lasting_storage(&self, id: &str) -> Result<SecretString, Rejection> {
         let (record, _) =
             self.view(id).ok_or_else(|| Error::invalid("storage", format_args!("there is no relay {id}")))?;
-        if record.archive.is_empty() || self.reads_directory(&record) {
+        if record.archive.is_empty() {
             return Ok(places::file_uri(&record.dir));
         }
         let stored = || lock(&self.stored).get(id).map(|stored| stored.row.clone());
@@ -244,6 +252,38 @@ impl Relays {
         {
             *uri = directory;
         }
+    }
+
+    /// As `ready_for_reading`, for one who reads the `lasting_storage`.
+    pub(in crate::daemon) async fn level_lasting_storage(&self, storage: &str) -> Result<Option<String>> {
+        let Some(live) = places::relay_id(storage).and_then(|id| self.at_home(&self.view(id)?.0)) else {
+            return self.ready_for_reading(storage, &mut SecretString::default()).await;
+        };
+        let began = Instant::now();
+        loop {
+            let (record, status) = live.view();
+            let is_level = began.elapsed().checked_sub(LAG_AGE).is_some_and(|since| is_level(&status, since));
+            if record.archive.is_empty() || is_level {
+                return Ok(None);
+            }
+            if !record.is_running || began.elapsed() > ARCHIVE_WAIT {
+                let lag = status.archive.map(|archive| archive.lag_bytes).filter(|bytes| *bytes > 0);
+                return Ok(lag.map(|bytes| {
+                    format!("the archive of relay {} lacks the last {bytes} bytes of its directory", record.id)
+                }));
+            }
+            live.handle.hurry.notify_one();
+            tokio::time::sleep(LAG_AGE / 4).await;
+        }
+    }
+
+    /// Up to when the `lasting_storage` of a running relay is known to hold all that its source has committed.
+    pub(in crate::daemon) fn complete_until(&self, storage: &str) -> Option<jiff::Timestamp> {
+        let feeds = |(record, _): &View| places::relay_id(storage) == Some(&record.id) || record.archive == storage;
+        let (record, status) = self.views().find(feeds)?;
+        let behind = status.lag_seconds.filter(|_| record.is_running && status.connected)?;
+        let behind = behind + status.archive.map_or(0.0, |archive| archive.lag_seconds);
+        jiff::Timestamp::now().checked_sub(Duration::try_from_secs_f64(behind).ok()?).ok()
     }
 
     /// Where a job is to read a relay's archive, waits for that to hold what the relay has now. Gives a warning if it

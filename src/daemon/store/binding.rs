@@ -21,7 +21,7 @@ pub struct Binding {
 impl Binding {
     pub fn of(spec: &Spec, request: &JobRequest) -> Result<Self> {
         let storage = Location::parse(&request.log.storage)?.address();
-        Ok(Self { storage: is_name(&spec.storage).then_some(storage), ..Self::of_target(spec, &request.sink_uri)? })
+        Ok(Self { storage: is_name(&spec.storage).then_some(storage), ..Self::of_target(spec, &request.server_uri)? })
     }
 
     pub fn of_target(spec: &Spec, sink_uri: &SecretString) -> Result<Self> {

@@ -65,6 +65,8 @@ pub struct Job {
     pub kind: JobKind,
     pub storage: String,
     pub target: String,
+    /// For a backup, in place of a target.
+    pub source: String,
     pub labels: BTreeMap<String, String>,
     pub created_by: String,
     pub created_at: Timestamp,
@@ -100,12 +102,16 @@ pub struct Job {
 
 impl Job {
     pub fn new(id: String, spec: &Spec, kind: JobKind, created_by: String, memory_limit: u64) -> Self {
-        let target = if spec.target.is_empty() { &spec.sink_uri } else { &spec.target };
+        let shown = |uri: &str, name: &str| match (uri, name) {
+            ("", name) => name.to_owned(),
+            (uri, _) => crate::daemon::without_credentials(uri),
+        };
         Self {
             id,
             kind,
             storage: crate::daemon::without_credentials(&spec.storage),
-            target: crate::daemon::without_credentials(target),
+            target: shown(&spec.sink_uri, &spec.target),
+            source: shown(&spec.source_uri, &spec.source),
             labels: redact::labels(&spec.labels),
             created_by,
             created_at: Timestamp::now(),
@@ -117,8 +123,10 @@ impl Job {
     /// Why this job is no reason to promote its target, unless it is one.
     pub fn warning_against_promotion(&self) -> Option<String> {
         let why = match (self.kind, self.state) {
-            (JobKind::Apply, State::Succeeded) => return None,
-            (JobKind::Apply, _) => "has not succeeded",
+            (JobKind::Apply | JobKind::Restore, State::Succeeded) => return None,
+            (JobKind::Backup, _) => "is a backup",
+            (JobKind::Drill, _) => "is a drill",
+            (JobKind::Apply | JobKind::Restore, _) => "has not succeeded",
             (JobKind::DryRun, _) => "is a dry run",
             (JobKind::Verify, _) => "is a verification",
         };

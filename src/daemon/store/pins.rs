@@ -8,6 +8,7 @@ use jiff::Timestamp;
 
 use super::job::{Job, State};
 use crate::error::Result;
+use crate::model::options::JobKind;
 use crate::model::snapshot::TargetState;
 use crate::sync::lock;
 
@@ -24,7 +25,8 @@ impl Need {
     pub fn of(job: &Job) -> Self {
         match job.state {
             State::Queued | State::Running => Self::Log,
-            _ if job.abandoned => Self::Nothing,
+            // The next drill begins anew.
+            _ if job.abandoned || job.kind == JobKind::Drill => Self::Nothing,
             State::Interrupted if job.kind.writes() => Self::Resume,
             State::Interrupted | State::NeedsInput => Self::Log,
             // Only the log can still make such a target whole.

@@ -28,19 +28,22 @@ pub struct Spec {
     pub storage: String,
     pub sink_uri: String,
     pub target: String,
+    /// For a backup, in place of the two above.
+    pub source_uri: String,
+    pub source: String,
     pub labels: BTreeMap<String, String>,
     pub options: Options,
 }
 
 impl Spec {
     /// The engine's request, checked as far as is possible without I/O.
-    pub fn request(&self, storage: SecretString, sink_uri: SecretString) -> Result<JobRequest> {
-        JobRequest::new(self.kind, storage, sink_uri, self.options.clone())
+    pub fn request(&self, storage: SecretString, server_uri: SecretString) -> Result<JobRequest> {
+        JobRequest::new(self.kind, storage, server_uri, self.options.clone())
     }
 
     /// The stored form, which `try_from` reads: the same bytes for the same request, also in later versions.
     pub fn canonical(&self) -> Result<Vec<u8>> {
-        let Self { kind, storage, sink_uri, target, labels, options } = self;
+        let Self { kind, storage, sink_uri, target, source_uri, source, labels, options } = self;
         let mut value = serde_json::to_value(options).map_err(Error::internal)?;
         let mut nested = Value::from_iter(NESTED.map(|name| (name, value[name].take())));
         drop_defaults(&mut nested);
@@ -49,10 +52,13 @@ impl Spec {
             JobKind::Apply => {}
             JobKind::DryRun => value["dry_run"] = json!(true),
             JobKind::Verify => value["verify_only"] = json!(true),
+            JobKind::Backup | JobKind::Restore | JobKind::Drill => value["kind"] = json!(kind),
         }
         value["storage"] = json!(storage);
         value["sink_uri"] = json!(sink_uri);
         value["target"] = json!(target);
+        value["source_uri"] = json!(source_uri);
+        value["source"] = json!(source);
         value["labels"] = json!(labels);
         drop_defaults(&mut value);
         value.sort_all_objects();
@@ -71,11 +77,13 @@ impl TryFrom<Value> for Spec {
             kind: match (flag("dry_run"), flag("verify_only")) {
                 (true, _) => JobKind::DryRun,
                 (_, true) => JobKind::Verify,
-                _ => JobKind::Apply,
+                _ => Option::deserialize(&stored["kind"])?.unwrap_or_default(),
             },
             storage: text("storage"),
             sink_uri: text("sink_uri"),
             target: text("target"),
+            source_uri: text("source_uri"),
+            source: text("source"),
             labels: Option::deserialize(&stored["labels"])?.unwrap_or_default(),
             options: Options::deserialize(Value::from_iter(fields.map(|(name, value)| (name, value.clone()))))?,
         })

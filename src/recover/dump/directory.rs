@@ -15,7 +15,7 @@ const DATA_FILES: [&str; 4] = ["ibdata1", "mysql.ibd", "ib_logfile0", "xtrabacku
 pub struct Listing(Vec<String>);
 
 /// Without the ending of a compression that can be read.
-fn bare(name: &str) -> &str {
+pub fn bare(name: &str) -> &str {
     name.trim_end_matches(".gz").trim_end_matches(".zst")
 }
 

@@ -1,4 +1,4 @@
-//! Reads from a backup where in the binlog it was taken, and checks that it is whole.
+//! Reads from another tool's backup where in the binlog it was taken, checks that it is whole, and gives its statements.
 //!
 //! A backup is read as a stream; only the middle of a large plain file is passed over. It holds rows, so no error
 //! quotes it.
@@ -8,6 +8,7 @@ mod directory;
 mod dump;
 mod lines;
 mod record;
+mod scripts;
 mod summary;
 #[cfg(test)]
 mod tests;
@@ -21,6 +22,7 @@ use directory::Listing;
 use jiff::Timestamp;
 use lines::Lines;
 use record::Stated;
+pub use scripts::Scripts;
 use secrecy::{ExposeSecret, SecretString};
 use tokio_util::sync::CancellationToken;
 
@@ -63,45 +65,52 @@ pub async fn read_backup(
 ) -> Result<Start> {
     let cancel = cancel.child_token();
     let _stop_the_thread = cancel.clone().drop_guard();
-    let parse = |uri: &SecretString| Location::parse_field(field, uri);
     let reading = async {
-        let Ok(Parts { scheme, authority, path, query }) = Parts::split(backup.expose_secret(), "") else {
-            if backup.expose_secret().contains("://") {
-                // It may hold a key, so it must not be shown as a path would be.
-                parse(backup)?;
-            }
+        if !backup.expose_secret().contains("://") {
             return on_disk(field, Path::new(backup.expose_secret()), &cancel).await;
-        };
-        let location = parse(backup)?;
+        }
+        let location = Location::parse_field(field, backup)?;
         if let Some(path) = location.local_path() {
             return on_disk(field, path, &cancel).await;
         }
         let (shown, retry) = (location.to_string(), Retry { cancel: cancel.clone(), ..Retry::within(retry_deadline) });
-        let mut storage = Storage::open(location, retry.clone()).await?;
-        let mut objects = storage.list().await?;
-        let mut named = None;
-        if objects.is_empty() {
-            let (parent, name) = path.rsplit_once('/').unwrap_or_default();
-            named = Some(decode(name, "the name").map_err(|cause| Error::invalid(field, cause))?);
-            storage = Storage::open(parse(&format!("{scheme}://{authority}{parent}?{query}").into())?, retry).await?;
-            objects = storage.list().await?;
-        }
+        let (storage, objects, named) = open_place(field, backup, retry).await?;
         let read = move || in_store(&storage, &objects, named.as_deref()).map_err(|flaw| flaw.of(field, &shown));
         tokio::task::spawn_blocking(read).await?
     };
     cancel.run_until_cancelled(reading).await.unwrap_or_else(|| Err(Error::cancelled()))
 }
 
+/// Lists the prefix that `uri` is. If it is an object, lists that one's folder, and gives its name too.
+async fn open_place(
+    field: &'static str,
+    uri: &SecretString,
+    retry: Retry,
+) -> Result<(Storage, Vec<Object>, Option<String>)> {
+    let storage = Storage::open(Location::parse_field(field, uri)?, retry.clone()).await?;
+    let objects = storage.list().await?;
+    if !objects.is_empty() {
+        return Ok((storage, objects, None));
+    }
+    let invalid = |cause| Error::invalid(field, cause);
+    let Parts { scheme, authority, path, query } = Parts::split(uri.expose_secret(), "").map_err(invalid)?;
+    let (parent, name) = path.rsplit_once('/').unwrap_or_default();
+    let folder = Location::parse_field(field, &format!("{scheme}://{authority}{parent}?{query}").into())?;
+    let storage = Storage::open(folder, retry).await?;
+    let objects = storage.list().await?;
+    Ok((storage, objects, Some(decode(name, "the name").map_err(invalid)?)))
+}
+
+struct Stream(Download);
+
+impl Read for Stream {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).map_err(io::Error::other)
+    }
+}
+
 /// `named` is the one of `objects` that the user gave, if it was not their prefix. Blocks.
 fn in_store(storage: &Storage, objects: &[Object], named: Option<&str>) -> Result<Start, Flaw> {
-    struct Stream(Download);
-
-    impl Read for Stream {
-        fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-            self.0.read(buffer).map_err(io::Error::other)
-        }
-    }
-
     let read = |name: &str| {
         let object = Vec::from_iter(objects.iter().find(|object| object.name == name).cloned());
         let downloads =
@@ -163,20 +172,25 @@ fn read_local(path: &Path, cancel: &CancellationToken) -> Result<Stated, Flaw> {
     Ok(Stated { modified, ..read_file(Stream(&file, cancel), tail)? })
 }
 
-/// `tail` gives the end of the same file, if that can be had without reading up to it.
-fn read_file(stream: impl Read, tail: impl FnOnce() -> io::Result<Option<File>>) -> Result<Stated, Flaw> {
+/// The text of a file that may be in gzip or zstd, and whether it is in neither.
+fn unpacked<'a>(stream: impl Read + 'a) -> io::Result<(Box<dyn BufRead + 'a>, bool)> {
     let mut stream = BufReader::with_capacity(128 << 10, stream);
     let mut magic = Vec::new();
     stream.by_ref().take(4).read_to_end(&mut magic)?;
-    let stream = magic.as_slice().chain(stream);
-    let (text, is_plain): (Box<dyn BufRead + '_>, _) = match magic[..] {
+    let stream = io::Cursor::new(magic.clone()).chain(stream);
+    Ok(match magic[..] {
         [0x1f, 0x8b, ..] => (Box::new(BufReader::new(flate2::bufread::MultiGzDecoder::new(stream))), false),
         // The second is the skippable frame with which pzstd begins.
         [0x28, 0xb5, 0x2f, 0xfd] | [0x50, 0x2a, 0x4d, 0x18] => {
             (Box::new(BufReader::new(zstd::Decoder::with_buffer(stream)?)), false)
         }
         _ => (Box::new(stream), true),
-    };
+    })
+}
+
+/// `tail` gives the end of the same file, if that can be had without reading up to it.
+fn read_file(stream: impl Read, tail: impl FnOnce() -> io::Result<Option<File>>) -> Result<Stated, Flaw> {
+    let (text, is_plain) = unpacked(stream)?;
     let mut lines = Lines::new(text);
     let first = lines.peek()?.ok_or(Flaw::Content("is empty", "Name the backup that was restored."))?;
     if summary::is_mydumper(first) {

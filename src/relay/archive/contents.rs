@@ -45,7 +45,7 @@ impl Contents {
             let piece = parse_piece(&name).and_then(|(file, offset)| Some((Key::parse(file)?, offset)));
             let last_part = name.rsplit('/').next().unwrap_or_default();
             // A store that is a directory keeps an unfinished object under a name with a dot.
-            if name == OWNER || last_part.starts_with('.') {
+            if name == OWNER || last_part.starts_with('.') || name.starts_with(crate::backup::FOLDER) {
                 continue;
             } else if NOTES.contains(&last_part) || last_part == REACHED || checksums::is_file_name(last_part) {
                 contents.notes.insert(name);

@@ -21,6 +21,7 @@ use crate::binlog::event::{FIRST_EVENT, HEADER, Header};
 use crate::binlog::layout::{INDEX, ORIGIN, Origin, REACHED, State, SubDirectory, index_text, piece_name};
 use crate::error::{Code, Error, Result};
 use crate::quota::{GIB, MIB, Quota};
+use crate::relay::backups;
 use crate::relay::checksums;
 use crate::relay::directory::{Key, Listing, Stored};
 use crate::relay::tracker::time_of;
@@ -393,10 +394,11 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Removes the files that ended more than `keep` ago, oldest first.
+    /// Removes the files that ended more than `keep` ago, oldest first, unless a backup needs them.
     async fn expire(&self, keep: Duration) -> Result<()> {
         let Ok(limit) = Timestamp::now().checked_sub(keep) else { return Ok(()) };
         let keys: Vec<Key> = lock(&self.contents).files.keys().cloned().collect();
+        let (relay, mut needed) = (&self.archive.relay, None);
         for (key, next) in keys.iter().zip(keys.iter().skip(1)) {
             let ended = if key.sub == next.sub { self.begun(next).await? } else { self.left(&key.sub).await? };
             if ended.is_none_or(|ended| ended >= limit) {
@@ -404,6 +406,13 @@ impl<'a> Session<'a> {
             }
             if let Some(job) = (self.archive.relay.handle.pinned_by)() {
                 tracing::info!("old files stay in the archive for the unfinished job {job}");
+                break;
+            }
+            if needed.is_none() {
+                needed =
+                    Some(backups::in_storage(&self.storage, &relay.needed_in_archive, &relay.handle.cancel).await?);
+            }
+            if needed.iter().flatten().any(|needed| needed.from <= *key) {
                 break;
             }
             let archived = self.archived(key);

@@ -18,6 +18,8 @@ pub use traits::Traits;
 use triggers::{Suspensions, TriggerForecast};
 use view::View;
 
+pub use view::not_exact;
+
 use super::Replay;
 use super::gather::Route;
 use super::reading::Reading;

@@ -112,6 +112,19 @@ impl StoredPrograms {
         Ok(Self { has_zone_tables: converted.bytes(0).is_some(), ..programs })
     }
 
+    /// From a backup's definitions, each with a trigger's table. Whether the target knows named zones is left to the replay.
+    pub fn of<'a>(
+        tables: &BTreeSet<TableName>,
+        definitions: impl Iterator<Item = (&'a Query, Option<&'a TableName>)>,
+    ) -> Self {
+        let mut programs = Self { has_zone_tables: true, ..Self::default() };
+        for (query, table) in definitions {
+            programs.define(query, table);
+        }
+        programs.add_tables(tables);
+        programs
+    }
+
     /// `row` is one of [`PROGRAMS`].
     fn add_listed(&mut self, row: &Row, body: Body) {
         let name = TableName::new(row.text(1), row.text(2)).to_lowercase();

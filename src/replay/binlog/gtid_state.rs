@@ -20,7 +20,7 @@ use crate::target::literal::quoted;
 use crate::target::{Connection, Fault, Session};
 
 /// "RDBT". A replica ignores what is logged under its own id, so this is one that nobody would choose.
-const OUR_SERVER_ID: u32 = 0x5244_4254;
+pub const OUR_SERVER_ID: u32 = 0x5244_4254;
 /// Under `gtid_strict_mode`, a GTID below the last of its domain.
 const OUT_OF_ORDER: u16 = 1950;
 const DOING: &str = "setting the target's GTID state";
@@ -44,7 +44,7 @@ impl GtidState {
         findings: &mut Findings<'_>,
     ) -> Result<Option<Self>> {
         let (flavor, stop) = (session.target.flavor, &scan.stop);
-        if scan.is_filtered || flavor != replay.binlog.flavor() || stop.gtids.is_empty() {
+        if scan.is_filtered || replay.job.is_copy || flavor != replay.binlog.flavor() || stop.gtids.is_empty() {
             return Ok(None);
         }
         let mut state = Self {

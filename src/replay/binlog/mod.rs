@@ -26,6 +26,7 @@ mod slice;
 mod statement;
 mod steps;
 mod stop;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod write_mode;
@@ -34,7 +35,9 @@ mod writer;
 use std::sync::Arc;
 
 pub use driver::replay;
+pub use gtid_state::OUR_SERVER_ID;
 pub use origin::has_inherited_ledger;
+pub use survey::{Base, LogSurvey, survey};
 
 use super::job::Job;
 use crate::model::binlog::Binlog;

@@ -12,8 +12,8 @@ pub use inherited::has_inherited_ledger;
 
 use super::Replay;
 use crate::error::{Code, Error, Remedy, Result};
-use crate::ledger::Stored;
 use crate::ledger::bookmark::{Bookmark, PREFIX};
+use crate::ledger::{Stored, restore};
 use crate::model::binlog::Point;
 use crate::model::overrides::Guard;
 use crate::model::{Flavor, Gtid, GtidSet};
@@ -100,7 +100,11 @@ pub fn check_others(
     for (name, entry) in stored.entries.iter().filter(|(_, entry)| entry.log != job.log && !job.disregard_ledger) {
         let elsewhere = bookmarks.get(&entry.log).filter(|other| !is_same_point(&other.position, position));
         if !entry.finished {
-            let other = if entry.log.starts_with(PREFIX) { "with another filter" } else { "from another log" };
+            let other = match &entry.log {
+                log if log.starts_with(PREFIX) => "with another filter",
+                log if log.starts_with(restore::PREFIX) => "from a backup",
+                _ => "from another log",
+            };
             findings.refuse(stale(format!("a recovery of {name} {other} is unfinished")));
         } else if let Some(other) = elsewhere.filter(|_| !name.is_schema()) {
             findings.refuse(stale(format!("a job with another filter has brought {name} to {}", other.position)));

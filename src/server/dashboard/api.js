@@ -27,10 +27,22 @@ const SLOW_CALLS = [
   "MigrateRelay",
   "PurgeRelay",
   "StopRelay",
+  "ListBackups",
+  "CheckBackups",
+  "DeleteBackup",
+  "GetReadiness",
 ];
 /** @type {Record<string, string>} */
 const ANSWERS = { StartApply: "Job", Status: "Job", Cancel: "Job", Resume: "Job", GetReport: "Report" };
 for (const verb of ["Start", "Pause", "Resume", "Reload", "Stop", "Get"]) ANSWERS[`${verb}Relay`] = "Relay";
+for (const kind of ["Backup", "Restore", "Drill"]) ANSWERS[`Start${kind}`] = "Job";
+ANSWERS.CheckBackups = "ListBackupsResponse";
+
+/** @param {string} method */
+function serviceOf(method) {
+  if (/Backup|Restore|Drill|Readiness/.test(method)) return "BackupService";
+  return method.includes("Relay") ? "RelayService" : "RecoveryService";
+}
 
 class CallError extends Error {
   /** @param {number} code A gRPC code. @param {string} message @param {Partial<Problem>} [details] */
@@ -118,8 +130,7 @@ async function* stream(method, request, signal) {
     const headers = new Headers({ "content-type": "application/grpc-web+proto", "x-grpc-web": "1" });
     if (token.get()) headers.set("authorization", `Bearer ${token.get()}`);
     const options = { method: "POST", headers, body, signal: hangUp.signal };
-    const service = method.includes("Relay") ? "RelayService" : "RecoveryService";
-    const response = await fetch(`redoubt.v1.${service}/${method}`, options).catch(unreachable);
+    const response = await fetch(`redoubt.v1.${serviceOf(method)}/${method}`, options).catch(unreachable);
     if (!response.ok || !response.body) unreachable();
     const outcome = new Map(response.headers);
     for await (const { isTrailer, bytes } of frames(response.body)) {
@@ -178,6 +189,9 @@ export const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resol
 
 /** @param {Job} job */
 export const isActive = (job) => job.state === "queued" || job.state === "running";
+
+/** Whether what the job writes to its target is meant to stay. @param {Job} job */
+export const isRecovery = (job) => job.mode === "apply" || job.mode === "restore";
 
 /** Tells `show` about a job until `signal` fires, through restarts of the daemon and resumes by other callers. Fails
  * only if there is no such job.

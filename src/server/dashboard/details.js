@@ -1,6 +1,6 @@
 // The tabs of a job: its tables, DDLs, warnings, report and request.
 
-import { call, isActive, sleep } from "./api.js";
+import { call, isActive, isRecovery, sleep } from "./api.js";
 import { h, patch } from "./dom.js";
 import { bytes, clock, count, moment, point, tableName, transaction, tsoTime } from "./format.js";
 import { empty, pager, slice } from "./pager.js";
@@ -92,12 +92,14 @@ const about = (job, report) =>
   facts([
     ["Storage", job.storage],
     ["Changefeed", !job.range?.checkpoint.file && report?.changefeed],
+    ["Source", job.source],
+    ["Backup", report?.backup?.id],
     ["Target", job.target],
     [job.range?.checkpoint.file ? "Starts at" : "Log starts after", job.range && point(job.range.checkpoint)],
     ["GTIDs at the start", job.range?.checkpoint.gtid_set],
     ["Log ends at", job.range && !job.range.checkpoint.file && point(job.range.resolved)],
     ["Stop point", job.stop && point(job.stop)],
-    ["Written up to", job.mode === "apply" && job.checkpoint && point(job.checkpoint)],
+    ["Written up to", isRecovery(job) && job.checkpoint && point(job.checkpoint)],
     ["Created", `${clock(job.create_time)} by ${job.created_by}`],
     ["Last started", job.start_time && clock(job.start_time)],
     ["Ended", !isActive(job) && job.end_time && clock(job.end_time)],

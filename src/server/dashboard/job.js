@@ -1,6 +1,6 @@
 // The live page of one job, with the actions that its state and the caller's role allow.
 
-import { call, isActive, watch } from "./api.js";
+import { call, isActive, isRecovery, watch } from "./api.js";
 import { History } from "./chart.js";
 import { details } from "./details.js";
 import { fill, h, patch } from "./dom.js";
@@ -31,8 +31,8 @@ const TIMELINE_NOTE =
 
 /** What a job says of its target stands only while the target's ledger agrees. @type {(job: Job, look?: Look) => Child} */
 function targetState(job, look) {
-  const hasWritten = job.mode === "apply" && ["consistent", "partial"].includes(job.target_state);
-  if (isActive(job)) return verdict(job);
+  const hasWritten = isRecovery(job) && ["consistent", "partial"].includes(job.target_state);
+  if (isActive(job) || job.mode === "drill") return verdict(job);
   if (!look) return hasWritten ? notice("", "Asking the target for its state.") : verdict(job);
   if (!hasWritten) return [verdict(job), (look instanceof Error || look.state !== "empty") && targetNotice(look)];
   const then = `This job left it ${job.target_state === "partial" ? "partly written" : "consistent"} at the time.`;
@@ -44,7 +44,10 @@ function targetState(job, look) {
     return notice("warn", "The target's ledger does not know this job.", `${why} ${then}`);
   }
   const isIdle =
-    job.state === "succeeded" && !job.rows_written && !job.report?.ddls.some((ddl) => ddl.outcome === "applied");
+    job.state === "succeeded" &&
+    job.mode === "apply" &&
+    !job.rows_written &&
+    !job.report?.ddls.some((ddl) => ddl.outcome === "applied");
   return [targetNotice(look), notice("", isIdle ? "This job found nothing to write." : then)];
 }
 
@@ -68,7 +71,7 @@ function resumeForm({ daemon: { can_spread: canSpread, storages }, signal }, job
       { class: "columns" },
       field("Memory quota", memory),
       field("Rows a second, at most", rate, "0 lifts the limit."),
-      canSpread && field("Replicas", replicas, "How many share the work."),
+      canSpread && job.mode === "apply" && field("Replicas", replicas, "How many share the work."),
     ),
   );
   const rows = () => (rate.value ? rate.valueAsNumber : undefined);
@@ -143,7 +146,7 @@ export function jobPage({ daemon, signal }, job_id) {
 
   /** @param {Job} job */
   function cancel(job) {
-    const effect = job.mode === "apply" ? "What it has written stays, so the target may be left partly written. " : "";
+    const effect = isRecovery(job) ? "What it has written stays, so the target may be left partly written. " : "";
     const warning = h("p", {}, `${effect}The job can be resumed later.`);
     ask(signal, `Cancel ${job_id}?`, warning, submitButton("Cancel the job", "danger"), () => act("Cancel"));
   }
@@ -167,7 +170,7 @@ export function jobPage({ daemon, signal }, job_id) {
   /** Controls are rebuilt only when the job changes state, so that what is being typed stays. @param {Job} job */
   function offerActions(job) {
     const hadFocus = [buttons, ending].some((part) => part.contains(document.activeElement));
-    const recovered = job.state === "succeeded" && job.mode === "apply";
+    const recovered = job.state === "succeeded" && isRecovery(job);
     const cancels = isActive(job) && button("Cancel job", () => cancel(job));
     const seals = recovered && button("Seal target", () => seal(job));
     fill(buttons, operates && [cancels, seals]);
@@ -186,14 +189,15 @@ export function jobPage({ daemon, signal }, job_id) {
     document.title = `${words(job.state)} · ${job_id} · Redoubt`;
     const now = isActive(job) ? "active" : `${job.state} ${job.attempts}`;
     if (now !== stage) offerActions(job);
-    if (now !== stage && !isActive(job)) askTarget();
+    if (now !== stage && !isActive(job) && job.target) askTarget();
     if (isActive(job)) looking.abort();
     stage = now;
     history.record(job);
     holders.show(job);
     tabs.show(job);
     patch(state, badge(job.state));
-    const [from, to, owner] = [job.storage, job.target, job.owner].map((name) => h("code", {}, name));
+    const places = job.source ? [job.source, job.storage] : [job.storage, job.target];
+    const [from, to, owner] = [...places, job.owner].map((name) => h("code", {}, name));
     const isOwned = job.state === "running" && job.owner;
     patch(route, `${MODES[job.mode] ?? "Job"} from `, from, " to ", to, isOwned && [", owned by ", owner]);
     const lastSeal = look instanceof Error ? job.seal : look?.seal;
@@ -203,7 +207,7 @@ export function jobPage({ daemon, signal }, job_id) {
     const { range, stop, checkpoint } = job;
     const [ends, done] = [range?.checkpoint.file ? ["Start", "Stop"] : undefined, checkpoint ?? {}];
     const drawn = range?.checkpoint.time && stop && timeline(range, tabs.ddls(), moment(stop), moment(done), ends);
-    const fills = job.mode === "apply" && job.state === "running";
+    const fills = isRecovery(job) && job.state === "running";
     patch(line, drawn, drawn && fills && h("small", {}, TIMELINE_NOTE));
     // A later job may have taken the target elsewhere.
     const writers = look instanceof Error ? [] : (look?.writers ?? []);
@@ -212,7 +216,7 @@ export function jobPage({ daemon, signal }, job_id) {
     patch(onward, (isThere || !writers.length) && rejoining(job));
     const isCharted = job.state === "running" && history.samples.length > 1;
     const cards = isCharted ? [history.throughput(), history.memory(job.quota_limit_bytes)] : [];
-    const busiest = isCharted && job.mode === "apply" ? [busiestTables(job)] : [];
+    const busiest = isCharted && isRecovery(job) ? [busiestTables(job)] : [];
     patch(
       charts,
       [...cards, ...busiest].map((card) => h("section", { class: "card stack tight" }, ...card)),

@@ -1,10 +1,11 @@
-// The list of jobs.
+// The first page: the readiness of the protected servers, and the list of jobs.
 
 import { call, isActive, sleep } from "./api.js";
 import { h } from "./dom.js";
 import { clock, duration, targetName, words } from "./format.js";
 import { empty, pager } from "./pager.js";
 import { MODES, activity, elapsed, fraction } from "./progress.js";
+import { readinessCards } from "./readiness.js";
 import { lookAt, targetBadge } from "./target.js";
 import { badge, bar, table } from "./widgets.js";
 
@@ -35,8 +36,8 @@ function row(job, look) {
       h("small", {}, isActive(job) ? activity(job) : detail),
       job.state === "running" && bar("Progress", fraction(job)),
     ],
-    [targetName(job.target), h("small", {}, `from ${job.storage}`)],
-    targetBadge(look),
+    [job.source ? job.storage : targetName(job.target), h("small", {}, `from ${job.source || job.storage}`)],
+    job.target && targetBadge(look),
     [clock(job.create_time), h("small", {}, `by ${job.created_by}`)],
     took === undefined ? "" : duration(took),
   ];
@@ -60,7 +61,7 @@ export function jobsPage({ daemon, signal }) {
   const jobs = pager(selection, async (name, page_token) => {
     const states = SELECTIONS[name];
     // A dry run that has failed has harmed nothing, and is seldom taken up again.
-    const modes = name === "Needing attention" ? ["apply", "verify"] : [];
+    const modes = name === "Needing attention" ? Object.keys(MODES).filter((mode) => mode !== "dry_run") : [];
     /** @type {{jobs: Job[], next_page_token: string}} */
     const page = await call("ListJobs", { states, modes, page_token, page_size: 25 }, signal);
     const rows = (shown = page.jobs).map((job) => row(job, looks.get(job.target)));
@@ -79,13 +80,18 @@ export function jobsPage({ daemon, signal }) {
   // One target after another, since a browser has few connections and a target may not answer.
   (async () => {
     for (; !signal.aborted; await sleep(looks.size ? LOOK_EVERY_MS : 200)) {
-      const newest = new Map(shown.toReversed().map((job) => [job.target, job.job_id]));
+      const newest = new Map(shown.toReversed().flatMap((job) => (job.target ? [[job.target, job.job_id]] : [])));
       for (const [target, job_id] of document.hidden ? [] : newest) looks.set(target, await lookAt({ job_id }, signal));
     }
   })();
   const start = daemon.role === "operator" && h("a", { class: "button primary", href: "#/new" }, "New recovery");
   return [
     h("div", { class: "heading" }, h("h1", {}, "Jobs"), start),
-    h("section", { class: "card flush" }, jobs.element),
+    h(
+      "div",
+      { class: "stack" },
+      readinessCards({ daemon, signal }),
+      h("section", { class: "card flush" }, jobs.element),
+    ),
   ];
 }

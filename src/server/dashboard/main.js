@@ -1,6 +1,7 @@
 // Keeps in touch with the daemon, asks for a token when it wants one, and shows the page that the address names.
 
 import { UNAUTHENTICATED, call, hasCode, isStoreAway, sleep, token } from "./api.js";
+import { backupsPage } from "./backups.js";
 import { fill, h, patch } from "./dom.js";
 import { forgetDraft } from "./draft.js";
 import { bytes } from "./format.js";
@@ -10,6 +11,7 @@ import { jobsPage } from "./jobs.js";
 import { relayPage } from "./relay.js";
 import { newRelayPage, relaysPage } from "./relays.js";
 import { replicasPage } from "./replicas.js";
+import { restorePage } from "./restore.js";
 import { startPage } from "./start.js";
 import { actions, field, input, submitButton } from "./widgets.js";
 
@@ -52,12 +54,15 @@ function route() {
     return find("main input").focus();
   }
   const context = { daemon, signal: leave.signal };
+  /** @type {Map<string, () => import("./dom.js").Child>} */
   const pages = new Map([
     ["new", () => startPage(context)],
     ["jobs", () => (id ? jobPage(context, id) : jobsPage(context))],
     ["new-relay", () => newRelayPage(context)],
     ["relays", () => (id ? relayPage(context, id) : relaysPage(context))],
     ["replicas", () => replicasPage(context)],
+    ["backups", () => backupsPage(context, id)],
+    ["restore", () => restorePage(context, id)],
   ]);
   fill(find("main"), pages.get(page)?.() ?? jobsPage(context));
   find("h1").tabIndex = -1;
@@ -110,7 +115,7 @@ function offerThemes() {
 offerThemes();
 addEventListener("hashchange", async () => {
   // A relay that was started a moment ago is not yet among the storages.
-  if (location.hash.startsWith("#/new/")) await greet().catch(() => {});
+  if (/^#\/(new\/|backups|restore)/.test(location.hash)) await greet().catch(() => {});
   route();
 });
 find("#sign-out").addEventListener("click", () => {

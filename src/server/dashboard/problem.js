@@ -34,6 +34,7 @@ const INPUTS = {
   memory_limit: ["New memory quota, such as 2GiB"],
   tmp_dir: ["Directory on the daemon's machine"],
   changefeed: ["Name of the changefeed"],
+  into: ["Schema to restore into"],
 };
 
 /** Lists and maps add up; anything else is replaced. @type {(request: Fields, more: Fields) => Fields} */

@@ -1,14 +1,24 @@
 // Says how far a job has got, and what that means for its target.
 
-import { isActive } from "./api.js";
+import { isActive, isRecovery } from "./api.js";
 import { h } from "./dom.js";
-import { bytes, count, duration, millis, point, tableName } from "./format.js";
+import { bytes, count, counted, duration, millis, point, tableName } from "./format.js";
 import { bar, facts, notice } from "./widgets.js";
 
 /** @import {Job} from "./types.js" */
 
 /** @type {Record<string, string>} */
-export const MODES = { apply: "Recovery", dry_run: "Dry run", verify: "Verification" };
+export const MODES = {
+  apply: "Recovery",
+  dry_run: "Dry run",
+  verify: "Verification",
+  backup: "Backup",
+  restore: "Restore",
+  drill: "Drill",
+};
+
+/** A backup's phases are about its source. @type {Record<string, string>} */
+const BACKING_UP = { planning: "Opening a snapshot of the source", writing: "Copying rows to the storage" };
 
 /** Each phase's step, and what a job in it is doing. Folding comes between two checks, and so shares their step.
  * @type {Record<string, string[]>} */
@@ -22,8 +32,11 @@ const PHASES = {
 };
 
 /** @param {Job} job */
-export const activity = (job) =>
-  job.state === "queued" ? "Waiting for memory or a turn" : (PHASES[job.phase]?.[1] ?? "Working");
+export function activity({ state, mode, phase }) {
+  if (state === "queued") return "Waiting for memory or a turn";
+  if (phase === "reading" && (mode === "restore" || mode === "drill")) return "Reading the backup or the log";
+  return (mode === "backup" ? BACKING_UP[phase] : PHASES[phase]?.[1]) ?? "Working";
+}
 
 /** Of the current phase, where that can be told. @param {Job} job */
 export function fraction(job) {
@@ -42,9 +55,28 @@ export function elapsed(job) {
   return job.start_time && end && job.state !== "queued" ? (end - millis(job.start_time)) / 1000 : undefined;
 }
 
+/** @param {Job} job */
+function backupVerdict(job) {
+  const { backup, deleted_backups: deleted = [] } = job.report ?? {};
+  if (job.state !== "succeeded" || !backup?.position) return !isActive(job) && notice("", "No backup was completed.");
+  const content = `${counted(backup.rows, "row")} of ${counted(backup.tables, "table")} in ${bytes(backup.size_bytes)}`;
+  const retention = deleted.length > 0 && ` Retention has deleted ${deleted.join(", ")}.`;
+  return notice(
+    "good",
+    `Backup ${backup.id} is complete.`,
+    `It holds ${content}, as at ${point(backup.position)}.`,
+    retention,
+  );
+}
+
 /** Whether the target can be used. @param {Job} job */
 export function verdict(job) {
   const reached = job.report?.reached && point(job.report.reached);
+  if (job.mode === "backup") return backupVerdict(job);
+  if (job.mode === "drill") {
+    const detail = `It restored the server${reached ? ` to ${reached}` : ""}, verified it, and cleared the scratch target.`;
+    return job.state === "succeeded" && notice("good", "The drill passed.", detail);
+  }
   if (job.state === "succeeded" && job.mode === "dry_run") {
     return notice(
       "good",
@@ -76,16 +108,22 @@ export function verdict(job) {
 }
 
 /** What it takes to go on from a recovery from binlogs. @param {Job} job */
-export function rejoining({ state, mode, report }) {
-  if (state !== "succeeded" || mode !== "apply" || !report?.reached?.file) return false;
-  const sql = report.rejoin_sql.map((line) => (/^--|;$/.test(line) ? line : `${line};`)).join("\n");
+export function rejoining(job) {
+  const { report } = job;
+  if (job.state !== "succeeded" || !isRecovery(job) || !report?.reached?.file) return false;
+  /** @param {string[]} lines */
+  const script = (lines) => lines.map((line) => (/^--|;$/.test(line) ? line : `${line};`)).join("\n");
   const code = (/** @type {string} */ text) => text && h("code", { class: "sql" }, text);
   const content = facts([
     ["GTIDs reached", code(report.reached.gtid_set)],
-    ["SQL to rejoin", code(sql)],
+    ["Left for you to run", code(script(report.follow_up_sql))],
+    ["SQL to rejoin", code(script(report.rejoin_sql))],
   ]);
   return content.hasChildNodes() && h("section", { class: "card" }, content);
 }
+
+/** To a target or, for a backup, to a storage. @param {Job} job */
+const writes = (job) => job.mode !== "dry_run" && job.mode !== "verify";
 
 /** @param {Job} job */
 function phases(job) {
@@ -95,7 +133,10 @@ function phases(job) {
   const now = job.state === "queued" ? -1 : job.phase === "done" ? order.length : order.indexOf(stepOf(job.phase));
   const steps = order.map((step, at) => {
     const times = job.report?.phases.filter((time) => stepOf(time.phase) === step).map((time) => time.seconds) ?? [];
-    const unused = { Write: job.mode !== "apply", Verify: job.mode === "dry_run" }[step];
+    const unused =
+      job.mode === "backup"
+        ? !["Plan", "Write"].includes(step)
+        : { Write: !writes(job), Verify: job.mode === "dry_run" }[step];
     if ((unused && at !== now) || (job.state === "succeeded" && !times.length)) return false;
     const here = isActive(job) ? "current" : "stopped";
     const state = at < now || job.state === "succeeded" ? "done" : at === now && here;
@@ -108,11 +149,11 @@ function phases(job) {
 
 /** @param {Job} job */
 export function progress(job) {
-  const [part, took, writes] = [fraction(job), elapsed(job), job.mode === "apply"];
+  const [part, took] = [fraction(job), elapsed(job)];
   /** @type {(done: number, all: number) => import("./dom.js").Child} */
   const share = (done, all) => {
     if (all === 0 && ["waiting", "planning", "reading"].includes(job.phase)) return "–";
-    return writes ? [count(done), h("small", {}, ` of ${count(all)}`)] : count(all);
+    return writes(job) ? [count(done), h("small", {}, ` of ${count(all)}`)] : count(all);
   };
   const left =
     job.state === "running" && job.eta_seconds !== undefined && `about ${duration(Math.ceil(job.eta_seconds))} left`;
@@ -131,9 +172,9 @@ export function progress(job) {
       ),
     facts(
       [
-        ["Changes", share(job.applied_rows, job.total_rows)],
+        [job.mode === "backup" ? "Rows" : "Changes", share(job.applied_rows, job.total_rows)],
         ["Tables", share(job.tables_done, job.tables_total)],
-        ["DDLs", share(job.applied_ddls, job.total_ddls)],
+        ["DDLs", job.mode !== "backup" && share(job.applied_ddls, job.total_ddls)],
         job.phase === "reading" ? ["Log read", bytes(job.bytes_read)] : ["Peak memory", bytes(job.quota_peak_bytes)],
         ["Time", took === undefined ? "–" : duration(took)],
       ],

@@ -60,7 +60,17 @@
  * @typedef {{
  *   changefeed: string, reached?: Position, ddls: Ddl[], skipped: string[], overridden: string[], warnings: string[],
  *   phases: {phase: string, seconds: number}[], text: string, rejoin_sql: string[], not_checked: string[],
+ *   backup?: Backup, deleted_backups: string[], follow_up_sql: string[],
  * }} Report
+ *
+ * @typedef {{id: string, position?: Position, source: string, tables: number, rows: number, size_bytes: number}} Backup
+ * @typedef {{backup: Backup, state: string, error?: Problem}} ListedBackup
+ *
+ * @typedef {{
+ *   name: string, storage: string, check_time?: Time, ready: boolean, problem?: Problem, recoverable_from?: Time,
+ *   recoverable_until?: Time, loss_seconds?: number, newest_backup?: Backup, expected_seconds?: number,
+ *   last_trial?: {end_time: Time, seconds: number, error?: Problem}, measured: boolean, warnings: string[], redo: boolean,
+ * }} Readiness
  *
  * @typedef {{
  *   size_bytes: number, ddls: Ddl[], warnings: string[], tables: {inserts: number, updates: number, deletes: number}[],
@@ -78,7 +88,7 @@
  *   tables_done: number, tables_total: number, owner: string, shares: Share[],
  *   rows_per_second: number, eta_seconds?: number, quota_limit_bytes: number, quota_used_bytes: number,
  *   quota_peak_bytes: number, warnings: string[], retries: number, report?: Report, seal?: Seal,
- *   max_rows_per_second?: number,
+ *   max_rows_per_second?: number, source: string,
  * }} Job
  *
  * @typedef {{file: string, offset: number, gtid_set: string}} RelayPosition

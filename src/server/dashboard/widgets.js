@@ -15,6 +15,11 @@ const TONES = {
   consistent: "good",
   live: "good",
   applied: "good",
+  ready: "good",
+  whole: "good",
+  not_ready: "bad",
+  damaged: "bad",
+  unfinished: "warn",
   failed: "bad",
   partial: "warn",
   uneven: "warn",
@@ -25,7 +30,7 @@ const TONES = {
   replaced: "warn",
 };
 
-/** For the state of a job, a target, a DDL or a replica. @param {string} state */
+/** For the state of a job, a target, a DDL, a replica or a backup. @param {string} state */
 export const badge = (state) => h("span", { class: `badge ${TONES[state] ?? ""}` }, words(state));
 
 /** @type {(label: string, onclick: () => unknown, kind?: string) => HTMLButtonElement} */

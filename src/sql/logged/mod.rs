@@ -7,6 +7,7 @@ mod alter;
 mod columns;
 mod dml;
 mod functions;
+mod names;
 mod objects;
 mod program;
 mod reread;
@@ -15,6 +16,7 @@ mod tests;
 
 pub use columns::{ColumnChange, Filling, TimeUse, is_zoned_function, time_use, words};
 pub use dml::{Dml, Verbs};
+pub use names::{accounts, with_prefix};
 pub use program::{Body, definer, program};
 pub use reread::{
     fills_by_chance, has_random_default, is_random, narrowed, replaces_schema, schema_defaults, tidb_type,

@@ -15,6 +15,7 @@ struct Grant {
     privileges: Vec<String>,
     /// `*.*`, `` `shop`.* `` or `` `shop`.`orders` ``.
     scope: String,
+    can_pass_on: bool,
 }
 
 pub struct GlobalGrants(Vec<Grant>);
@@ -32,7 +33,7 @@ impl Grant {
         let is_revoke = verb == "REVOKE";
         let (scope, _) = rest.rsplit_once(if is_revoke { " FROM " } else { " TO " })?;
         let privileges = privileges.split(',').map(|privilege| privilege.trim().to_owned()).collect();
-        Some(Self { is_revoke, privileges, scope: scope.to_owned() })
+        Some(Self { is_revoke, privileges, scope: scope.to_owned(), can_pass_on: line.contains(" GRANT OPTION") })
     }
 
     fn has(&self, privilege: &str) -> bool {
@@ -49,16 +50,31 @@ impl GlobalGrants {
     pub async fn read(session: &mut Session) -> Result<Self> {
         let lines = session.rows(DOING, "SHOW GRANTS").await?;
         let lines = lines.iter().filter_map(|row| Grant::read(&row.text(0)));
-        Ok(Self(lines.filter(|line| line.scope == "*.*" && !line.is_revoke).collect()))
+        Ok(Self(lines.filter(|line| line.scope == "*.*" || line.is_revoke).collect()))
     }
 
     pub fn has_any(&self, privileges: &[&str]) -> bool {
-        self.0.iter().any(|line| privileges.iter().any(|privilege| line.has(privilege)))
+        self.granted().any(|line| privileges.iter().any(|privilege| line.has(privilege)))
     }
 
     /// For one that ALL PRIVILEGES does not include.
     pub fn names(&self, privilege: &str) -> bool {
-        self.0.iter().flat_map(|line| &line.privileges).any(|own| own == privilege)
+        self.granted().flat_map(|line| &line.privileges).any(|own| own == privilege)
+    }
+
+    pub fn has_grant_option(&self) -> bool {
+        self.granted().any(|line| line.can_pass_on)
+    }
+
+    /// Whether MySQL withholds from some schema a privilege that it takes to see all of that.
+    pub fn is_partly_revoked(&self) -> bool {
+        let hides =
+            |line: &Grant| ["SELECT", "SHOW VIEW", "TRIGGER", "EVENT"].iter().any(|privilege| line.has(privilege));
+        self.0.iter().any(|line| line.is_revoke && hides(line))
+    }
+
+    fn granted(&self) -> impl Iterator<Item = &Grant> {
+        self.0.iter().filter(|line| !line.is_revoke)
     }
 }
 

@@ -138,7 +138,13 @@ impl Daemon {
     }
 
     pub fn invoke(&self, method: &str, request: Value) -> Invocation {
-        let service = if method.contains("Relay") { RELAY_SERVICE } else { SERVICE };
+        let service = match method {
+            _ if method.contains("Relay") => RELAY_SERVICE,
+            _ if ["Backup", "Restore", "Drill", "Readiness"].iter().any(|word| method.contains(word)) => {
+                "redoubt.v1.BackupService"
+            }
+            _ => SERVICE,
+        };
         self.grpcurl(&["-d", &request.to_string()], &[&format!("{service}/{method}")])
     }
 

@@ -224,7 +224,7 @@ fn check_tainted(name: &TableName, usage: &Usage, findings: &mut Findings<'_>) {
     }
 }
 
-fn not_exact(transaction: &Transaction, reach: &Reach, why: &str) -> Error {
+pub fn not_exact(transaction: &Transaction, reach: &Reach, why: &str) -> Error {
     let names = reach.writes.iter().chain(&reach.temporary_writes).take(TABLES_NAMED).map(TableName::to_string);
     let tables =
         Some(Vec::from_iter(names).join(", ")).filter(|names| !names.is_empty()).map(|names| format!(" of {names}"));

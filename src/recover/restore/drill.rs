@@ -1,0 +1,80 @@
+//! A drill: a restore into a scratch target that is timed, noted in the storage, and dropped again.
+//!
+//! Only what the ledger's record of a drill names is ever dropped. The caller has made sure that the target is scratch.
+
+use std::time::Instant;
+
+use jiff::Timestamp;
+
+use super::{anchors, scope};
+use crate::backup::catalogue::{Catalogue, Drill};
+use crate::error::{Code, Error, Result};
+use crate::ledger::{bookmark, restore};
+use crate::model::options::JobKind;
+use crate::model::snapshot::{Phase, TargetState};
+use crate::recover::apply::{self, Attempt};
+use crate::recover::{Context, JobRequest, new_job};
+use crate::replay::ledger_scope::check_ledger;
+use crate::storage::Location;
+
+const DOING: &str = "clearing the scratch target";
+
+pub async fn drill(request: &JobRequest, context: &Context) -> Result<()> {
+    let resources = context.resources();
+    let attempt = Attempt { request, context, resources: &resources, replicas: None, disregard_ledger: false };
+    let mut began = Instant::now();
+    let mut outcome = resources.unless_cancelled(clear(&attempt)).await;
+    if outcome.is_ok() {
+        began = Instant::now();
+        outcome = apply::apply(request, context, None).await;
+    }
+    if outcome.as_ref().is_err_and(|error| error.code == Code::Cancelled) {
+        return outcome;
+    }
+    let (seconds, report) = (began.elapsed().as_secs_f64(), context.progress.report());
+    let bytes = report.backup.as_ref().map_or(0, |backup| backup.bytes) + context.progress.snapshot().bytes_total;
+    let backup = report.backup.map(|backup| backup.id).unwrap_or_default();
+    let drill = Drill { ended: Timestamp::now(), seconds, backup, bytes, error: outcome.clone().err() };
+    let noting =
+        async { Catalogue::record_drill(&attempt.open(Location::parse(&request.log.storage)?).await?, &drill).await };
+    let noted = noting.await;
+    let cleared = match report.target_state.is_written() {
+        true => resources.unless_cancelled(clear(&attempt)).await,
+        false => Ok(()),
+    };
+    if cleared.is_ok() && report.target_state.is_written() {
+        context.progress.edit(|report| (report.target_state, report.follow_up) = (TargetState::Untouched, Vec::new()));
+    }
+    resources.close().await;
+    outcome.and(noted).and(cleared).inspect(|()| drop(context.progress.enter(Phase::Done, 0)))
+}
+
+async fn clear(attempt: &Attempt<'_>) -> Result<()> {
+    let Attempt { request, context, resources, .. } = *attempt;
+    let job = new_job(JobKind::Apply, request.options.clone(), restore::DRILL.to_owned(), context, resources)?;
+    let (mut session, bookmark) = (attempt.connect().await?, bookmark::name(&request.options));
+    let stored = scope(&job, &anchors(&job, &bookmark)).read(&mut session).await?;
+    let Some(record) = restore::read(&mut session).await?.remove(restore::DRILL) else { return Ok(()) };
+    let mut findings = job.findings();
+    check_ledger(&stored, &mut session, &mut findings).await?;
+    findings.conclude()?;
+    // The schemas first, which takes most tables with them.
+    let (schemas, tables): (Vec<_>, Vec<_>) = record.made.iter().partition(|name| name.is_schema());
+    let schemas = schemas.into_iter().filter(|name| !record.kept_schemas.contains(&name.schema));
+    let mut statements = Vec::from_iter(schemas.map(|name| format!("DROP DATABASE IF EXISTS {}", name.quoted())));
+    for name in tables.into_iter().filter(|name| record.kept_schemas.contains(&name.schema)) {
+        statements.extend(["VIEW", "TABLE"].map(|kind| format!("DROP {kind} IF EXISTS {}", name.quoted())));
+    }
+    for sql in statements {
+        match session.try_rows(DOING, sql).await? {
+            // It is of the other kind.
+            Err(fault) if !matches!(fault.code(), Some(1347 | 1965)) => {
+                return Err::<(), Error>(fault.into_error(DOING));
+            }
+            _ => {}
+        }
+    }
+    session.rows(DOING, [restore::forget(&bookmark), restore::forget(restore::DRILL)].concat().join("; ")).await?;
+    session.close().await;
+    Ok(())
+}

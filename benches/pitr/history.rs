@@ -112,12 +112,10 @@ impl History {
 
 /// It has the empty schema `sbtest`.
 pub fn start_source(flavour: Flavour) -> Source {
-        let log =
-            if flavour == Flavour::MySql { "--innodb-redo-log-capacity=512M" } else { "--innodb-log-file-size=512M" };
-        let source =
-            Source::start(flavour, &["--innodb-buffer-pool-size=512M", "--innodb-flush-log-at-trx-commit=0", log]);
-source.exec("CREATE DATABASE sbtest");
-source
+    let log = if flavour == Flavour::MySql { "--innodb-redo-log-capacity=512M" } else { "--innodb-log-file-size=512M" };
+    let source = Source::start(flavour, &["--innodb-buffer-pool-size=512M", "--innodb-flush-log-at-trx-commit=0", log]);
+    source.exec("CREATE DATABASE sbtest");
+    source
 }
 
 pub fn checksums(server: &Server) -> Vec<String> {

@@ -65,10 +65,10 @@ fn main() {
     for &flavour in &options.common.server {
         let target = Target::start(flavour, &options);
         if options.restore {
-restore::compare(flavour, &target, &options);
-continue;
-}
-for &workload in &options.workloads {
+            restore::compare(flavour, &target, &options);
+            continue;
+        }
+        for &workload in &options.workloads {
             compare(&History::write(flavour, workload, options.scale), &target, &options);
         }
     }

@@ -14,7 +14,8 @@ use crate::appliers::{Sample, Target};
 use crate::history::{LOANS, TABLE_ROWS, Workload, checksums, start_source};
 use crate::library::Library;
 
-pub const HEADING: &str = "| Server | Task | Done by | Seconds | Peak MiB | MB | Times redoubt's |\n|---|---|---|--:|--:|--:|--:|";
+pub const HEADING: &str =
+    "| Server | Task | Done by | Seconds | Peak MiB | MB | Times redoubt's |\n|---|---|---|--:|--:|--:|--:|";
 const ROWS_A_FILE: usize = 100_000;
 
 pub fn compare(flavour: Flavour, target: &Target, options: &Options) {
@@ -101,7 +102,11 @@ fn bytes_in(path: &Path) -> u64 {
 fn mydumper(source: &Source, dir: &Path) -> Sample {
     let mut command = Command::new(tool("mydumper"));
     command.args(["--host=127.0.0.1", "--user=root", "--database=sbtest", "--compress"]);
-    command.args([format!("--port={}", source.port()), format!("--threads={}", cores()), format!("--rows={ROWS_A_FILE}")]);
+    command.args([
+        format!("--port={}", source.port()),
+        format!("--threads={}", cores()),
+        format!("--rows={ROWS_A_FILE}"),
+    ]);
     command.arg("--outputdir").arg(dir).stdin(Stdio::null());
     timed(|| assert!(command.status().is_ok_and(|status| status.success()), "mydumper failed"))
 }
@@ -139,7 +144,8 @@ impl Rows {
         let left = Mutex::new(self.files.iter());
         let work = || {
             while let Some((table, file)) = { left.lock().expect("no panic").next() } {
-                let load = format!("{unchecked}; LOAD DATA LOCAL INFILE {file:?} INTO TABLE {table} CHARACTER SET utf8mb4");
+                let load =
+                    format!("{unchecked}; LOAD DATA LOCAL INFILE {file:?} INTO TABLE {table} CHARACTER SET utf8mb4");
                 let mut client = server.connected(&server.flavour().client_program());
                 assert!(client.args(["--local-infile", "-e", &load]).status().is_ok_and(|it| it.success()));
             }

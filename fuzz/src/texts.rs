@@ -51,7 +51,7 @@ fn logged(sql: &[u8]) {
         );
         let _ = (sql::time_use(&query), sql::words(&String::from_utf8_lossy(&query.sql)));
         let _ = (sql::accounts(&query), sql::with_prefix(&query, "into__", &|_| true), sql::classify(&query).names());
-let tables = match sql::classify(&query) {
+        let tables = match sql::classify(&query) {
             Logged::Ddl(statement) => {
                 assert_eq!(statement.sql, sql);
                 let _ = (sql::tidb_type(&statement), sql::has_random_default(&statement));

@@ -114,7 +114,7 @@ impl Stage {
                 "sql" => rows = db.lines(&text),
                 "source" => self.source.as_ref().unwrap().exec(&text),
                 "gtid" => rows.push(self.source.as_ref().unwrap().last_gtid()),
-"link" => {
+                "link" => {
                     let link = self.link.as_ref().unwrap();
                     link.refuse(text == "cut");
                     link.cut();

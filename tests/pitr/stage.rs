@@ -252,7 +252,6 @@ pub fn copy_logs(source: &Source, to: &Path) {
 /// Waits until the relay in `dir` says that it holds all that `source` has logged.
 #[track_caller]
 pub fn wait_for_relay(relay: &mut Running, dir: &Path, source: &Source) {
-    let wanted = source.gtids();
     // Readers go by the durable end, which is written after the meta and has no GTIDs.
     let held = || {
         let read = |path: &Path| std::fs::read_to_string(path).ok();
@@ -265,6 +264,8 @@ pub fn wait_for_relay(relay: &mut Running, dir: &Path, source: &Source) {
     };
     wait_until("the relay to catch up", || {
         assert!(relay.is_running(), "the relay ended: {}", relay.stderr());
+        // Read each time, since a killed job's last statement may commit late.
+        let wanted = source.gtids();
         held().is_some_and(|gtids| wanted.split(',').all(|part| gtids.split(',').any(|held| held == part)))
     });
 }

@@ -66,11 +66,16 @@ impl Snapshot {
             }
         }
 
-        if let Some((connection, sql)) = plain_reader.as_mut().zip(plain) {
+        // MySQL's flush would wait for a table that is locked. MariaDB's writer would keep the lock from us while it is held up.
+        let mut plain_lock = plain_reader.as_mut().zip(plain);
+        if let Some((connection, sql)) = plain_lock.take_if(|_| target.flavor == Flavor::MariaDb) {
             wait_for_lock(connection, &sql).await?;
         }
         let unlock = hold_commits(&before, grants, &mut locker).await?;
         let under_lock = async {
+            if let Some((connection, sql)) = plain_lock {
+                wait_for_lock(connection, &sql).await?;
+            }
             let (position, taken) = begin(&mut readers, target.version).await?;
             let during = if is_quick { Some(Definitions::read(&mut readers[0]).await?) } else { None };
             locker.execute(unlock).await?;

@@ -73,10 +73,10 @@ pub async fn with_indexes(selected: &Arc<Selected>, is_writable: bool, run: &Run
     };
     on_each_slot(run, selected.slots(run), work).await?;
     let mut tallies = std::mem::take(&mut *lock(&shared.1));
-    let connection = prepared(slot).await?;
     for (&at, tally) in &mut tallies {
         let (placed, table) = (&selected.tables[at], selected.table(&selected.tables[at]));
         if is_writable && table.zoned.is_some() && tally.1 != table.digest() {
+            let connection = prepared(slot).await?;
             let derived = derive_again(selected, placed, run.fence.target.max_packet, connection).await;
             derived
                 .map_err(|fault| failed(fault, format_args!("working out the generated columns of {}", placed.name)))?;
@@ -84,6 +84,7 @@ pub async fn with_indexes(selected: &Arc<Selected>, is_writable: bool, run: &Run
         }
     }
     compare(selected, tallies, &run.job)?;
+    let connection = prepared(slot).await?;
     // One at a time, since each locks its parents too. That takes no time while they are not checked.
     for placed in selected.tables.iter().filter(|placed| placed.bare.is_some()) {
         add_missing(placed, true, connection).await?;

@@ -51,7 +51,9 @@ pub async fn derive_again(
     let settle =
         format!("DELETE wanted FROM {join} WHERE {}", list(derived, "BINARY own.# <=> BINARY wanted.#", " AND "));
     let stored = Vec::from_iter(table.columns.iter().filter(|column| column.form != Form::Derived).cloned());
-    connection.execute(format!("SET NAMES utf8mb4; USE {}", quote(&placed.name.schema))).await?;
+    let (rows, columns) = (TableName::new(&placed.name.schema, "redoubt_rows").quoted(), list(&stored, "#", ", "));
+    let create = format!("CREATE TEMPORARY TABLE {rows} SELECT {columns} FROM {name} LIMIT 0");
+    connection.execute(format!("SET NAMES utf8mb4; USE {}; {create}", quote(&placed.name.schema))).await?;
     for minutes in offsets() {
         connection.execute_without_timeout(settle.as_bytes()).await?;
         if connection.rows(format!("SELECT 1 FROM {} LIMIT 1", wanted.quoted())).await?.is_empty() {
@@ -61,11 +63,16 @@ pub async fn derive_again(
             format!("{}{:02}:{:02}", if minutes < 0 { '-' } else { '+' }, minutes.abs() / 60, minutes.abs() % 60);
         // A server may not go as far as the world does.
         if connection.execute(format!("SET time_zone = '{zone}'")).await.is_ok() {
-            let rewrite =
-                format!("UPDATE {join} SET {}; SET time_zone = '+00:00'", list(&stored, "own.# = own.#", ", "));
+            // MariaDB does not work a column out again for an UPDATE that changes no other.
+            let rewrite = format!(
+                "BEGIN; INSERT INTO {rows} ({columns}) SELECT {} FROM {join}; DELETE own FROM {join}; \
+                 INSERT INTO {name} ({columns}) SELECT {columns} FROM {rows}; DELETE FROM {rows}; COMMIT; \
+                 SET time_zone = '+00:00'",
+                list(&stored, "own.#", ", ")
+            );
             connection.execute_without_timeout(rewrite.as_bytes()).await?;
         }
     }
     let back = if is_switched { format!("; SET binlog_format = {format}") } else { String::new() };
-    connection.execute(format!("DROP TEMPORARY TABLE {}{back}", wanted.quoted())).await.map(drop)
+    connection.execute(format!("DROP TEMPORARY TABLE {rows}, {}{back}", wanted.quoted())).await.map(drop)
 }

@@ -38,7 +38,8 @@ fn the_daemon_backs_up_and_drills_by_its_settings_and_tells_readiness() {
     );
     assert!(ready["lossSeconds"].as_f64().unwrap() < 60.0, "{ready}");
     whole_state(&scratch).assert_same_as(&untouched);
-    assert_eq!(daemon.metric("redoubt_protected_ready{server=\"shop\"}"), 1.0);
+    let metrics = daemon.curl("/metrics", &["-H", "authorization: Bearer viewer-token-0123456789"]);
+    assert!(metrics.contains("redoubt_protected_ready{server=\"shop\"} 1\n"), "{metrics}");
 
     let id = daemon.call("ListBackups", json!({ "storage": "relay:shop" }))["backups"][0]["backup"]["id"].clone();
     let (delete, drill) =
@@ -54,7 +55,8 @@ fn the_daemon_backs_up_and_drills_by_its_settings_and_tells_readiness() {
     daemon.restart(&settings);
     source.exec("INSERT INTO shop.t VALUES (2)");
     wait_until("a check", || readiness(&daemon)["ready"] == true);
-    daemon.jobs(&["restore", "--storage", "relay:shop", "--target", "standby", "--wait"]).run().assert_success();
+    let restore = daemon.jobs(&["restore", "--storage", "relay:shop", "--target", "standby", "--wait"]);
+    restore.env("REDOUBT_TOKEN", "operator-token-0123456789").run().assert_success();
     whole_state(&standby).assert_same_as(&whole_state(&source));
     let jobs = daemon.call("ListJobs", json!({}));
     let modes = Vec::from_iter(jobs["jobs"].as_array().unwrap().iter().map(|job| job["mode"].as_str().unwrap()));

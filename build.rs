@@ -9,6 +9,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         "redoubt/v1/recovery.proto",
         "redoubt/v1/relay.proto",
         "redoubt/v1/backup.proto",
+        "redoubt/v1/undo.proto",
     ])?;
     let out_dir = PathBuf::from(std::env::var("OUT_DIR")?);
     std::fs::write(out_dir.join("descriptors.bin"), compiler.encode_file_descriptor_set())?;
@@ -27,6 +28,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         "CheckBackups",
         "DeleteBackup",
         "GetReadiness",
+        "StartUndo",
+        "GetHistory",
+        "GetActivity",
     ]
     .map(|call| format!(".redoubt.v1.{call}Request"));
     tonic_prost_build::configure()

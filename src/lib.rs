@@ -10,6 +10,7 @@ mod daemon;
 mod distributed;
 mod error;
 mod filter;
+mod history;
 mod knob;
 mod ledger;
 mod model;
@@ -28,6 +29,7 @@ mod storage;
 mod sync;
 mod target;
 mod telemetry;
+mod undo;
 mod uri;
 
 pub use cli::run;

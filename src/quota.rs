@@ -134,6 +134,31 @@ impl Drop for Reservation {
     }
 }
 
+/// Memory for a collection that grows an item at a time.
+pub struct Tab {
+    quota: Quota,
+    what: &'static str,
+    reserved: Vec<Reservation>,
+    unspent: u64,
+}
+
+impl Tab {
+    pub fn new(quota: &Quota, what: &'static str) -> Self {
+        Self { quota: quota.clone(), what, reserved: Vec::new(), unspent: 0 }
+    }
+
+    pub fn charge(&mut self, bytes: usize) -> Result<()> {
+        if bytes as u64 > self.unspent {
+            let more = (bytes as u64).max(256 * KIB);
+            let too_small = || self.quota.too_small(self.what, 4 * self.quota.limit());
+            self.reserved.push(self.quota.try_reserve(more).ok_or_else(too_small)?);
+            self.unspent += more;
+        }
+        self.unspent -= bytes as u64;
+        Ok(())
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -4,6 +4,7 @@
 //! the job ends only when they have.
 
 mod demand;
+pub mod pace;
 
 use std::sync::Arc;
 

@@ -7,6 +7,7 @@ mod common;
 mod history;
 mod library;
 mod restore;
+mod undo;
 
 use appliers::{Sample, Target};
 use clap::Parser;
@@ -47,6 +48,9 @@ struct Options {
     /// In place of the workloads, time a backup and a restore of the library with cascades.
     #[arg(long)]
     restore: bool,
+    /// In place of the workloads, time an undo of a million rows and a row's history in 2 GiB, on MariaDB.
+    #[arg(long, conflicts_with = "restore")]
+    undo: bool,
     /// With --restore, three scripts in place of the library: one creates and fills `sbtest`, and two change it.
     #[arg(long, value_delimiter = ',', requires = "restore")]
     sql: Vec<std::path::PathBuf>,
@@ -60,6 +64,10 @@ fn main() {
     let options = Options::parse();
     if !options.common.bench {
         return;
+    }
+    if options.undo {
+        println!("{}", undo::HEADING);
+        return undo::compare(&options);
     }
     println!("{}", if options.restore { restore::HEADING } else { HEADING });
     for &flavour in &options.common.server {

@@ -2,7 +2,7 @@
 
 use crate::backup::chunk::{self, RowReader};
 use crate::backup::json;
-use crate::backup::manifest::{self, Manifest, Table};
+use crate::backup::manifest::{self, Column, Form, Manifest, Table};
 use crate::sql::{Script, ShownTable};
 
 /// The bytes are tried as each kind of text that a backup or a dump holds.
@@ -15,7 +15,7 @@ pub fn backup(data: &[u8]) {
     }
     if let Some(table) = ShownTable::parse(data, "db") {
         assert!(table.bare().is_none_or(|bare| bare.len() <= data.len()));
-        let _ = (table.primary_key(), table.indexes().count(), table.foreign_keys().count());
+        let _ = (table.primary_key(), table.indexes().count(), table.foreign_keys().count(), table.columns());
     }
     for is_by_line in [false, true] {
         let (mut script, mut length) = (Script::new(data, is_by_line, 1 << 20), 0);
@@ -29,7 +29,9 @@ pub fn backup(data: &[u8]) {
 
 /// No row is longer than the manifest says.
 fn rows(data: &[u8]) {
-    let table = Table::default();
+    let forms = [Form::Number, Form::Real, Form::Bytes, Form::Json];
+let table = Table { columns: forms.map(|form| Column { name: "c".to_owned(), form }).into(), ..Table::default() };
+let _ = table.read_row(data, &mut Default::default());
     let text = [b"\n", table.insert(&table.name).as_bytes(), data].concat();
     for stored in [&chunk::compress(&text).expect("it is in memory"), data] {
         let Ok(mut reader) = RowReader::new(stored, &table, 64) else { continue };

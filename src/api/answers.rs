@@ -145,6 +145,8 @@ pub fn listed(job: &Job) -> pb::Job {
         JobKind::Backup => pb::JobMode::Backup,
         JobKind::Restore => pb::JobMode::Restore,
         JobKind::Drill => pb::JobMode::Drill,
+        JobKind::UndoPreview => pb::JobMode::UndoPreview,
+        JobKind::Undo => pb::JobMode::Undo,
     };
     pb::Job {
         job_id: job.id.clone(),
@@ -296,6 +298,7 @@ fn report_within(report: &Report, rows: Rows, most: usize, budget: usize) -> pb:
     let lines = |lines: &[String]| some(lines.iter().cloned(), most, budget);
     let phases = report.phases.iter().map(|one| pb::PhaseTime { phase: phase(one.phase).into(), seconds: one.seconds });
     let binlog = report.binlog.as_ref();
+    let conflicts = report.undo.as_ref().filter(|_| rows == Rows::Shown).map_or(&[][..], |undo| &undo.conflicts);
     let mut answer = pb::Report {
         changefeed: report.log.clone(),
         range: binlog.map(stretch).or(report.range.map(range)),
@@ -312,6 +315,8 @@ fn report_within(report: &Report, rows: Rows, most: usize, budget: usize) -> pb:
         phases: phases.collect(),
         backup: report.backup.as_ref().map(super::backups::backup),
         deleted_backups: lines(&report.deleted_backups),
+        undo: report.undo.as_ref().map(|undo| super::undo::summary(undo, rows, most)),
+        conflicts: some(conflicts.iter().map(super::undo::conflict), most, budget),
         // A trigger's text can hold anything.
         follow_up_sql: if rows == Rows::Shown { lines(&report.follow_up) } else { Vec::new() },
         ..Default::default()
@@ -322,6 +327,7 @@ fn report_within(report: &Report, rows: Rows, most: usize, budget: usize) -> pb:
         || answer.overridden.len() < report.overridden.len()
         || answer.not_checked.len() < report.not_checked.len()
         || rows == Rows::Shown && answer.follow_up_sql.len() < report.follow_up.len()
+        || answer.conflicts.len() < conflicts.len()
         || answer.warnings.len() < report.warnings.len();
     answer.text = text::report(&answer);
     answer
@@ -362,6 +368,7 @@ pub fn report_parts(mut head: pb::Report) -> Vec<pb::Report> {
     parts.extend(runs(take(&mut head.ddls)).into_iter().map(|ddls| pb::Report { ddls, ..empty() }));
     parts.extend(runs(take(&mut head.skipped)).into_iter().map(|skipped| pb::Report { skipped, ..empty() }));
     parts.extend(runs(take(&mut head.overridden)).into_iter().map(|overridden| pb::Report { overridden, ..empty() }));
+    parts.extend(runs(take(&mut head.conflicts)).into_iter().map(|conflicts| pb::Report { conflicts, ..empty() }));
     let not_checked = runs(take(&mut head.not_checked));
     parts.extend(not_checked.into_iter().map(|not_checked| pb::Report { not_checked, ..empty() }));
     parts.extend(runs(take(&mut head.warnings)).into_iter().map(|warnings| pb::Report { warnings, ..empty() }));

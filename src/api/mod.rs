@@ -10,6 +10,7 @@ pub mod requests;
 pub mod status;
 pub mod targets;
 mod text;
+pub mod undo;
 
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 

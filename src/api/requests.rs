@@ -97,6 +97,9 @@ pub fn spec(request: pb::StartApplyRequest) -> Result<Spec> {
         into: None,
         skip_accounts: false,
         keep: None,
+        transactions: Vec::new(),
+        since: None,
+        script: None,
     };
     let kind = match (dry_run, verify_only) {
         (true, true) => return Err(Error::invalid("verify_only", "cannot be combined with dry_run")),
@@ -213,14 +216,14 @@ pub fn inspection(log: LogRequest, request: pb::InspectRequest) -> Result<Inspec
     })
 }
 
-fn rules(rules: Vec<String>) -> Result<Vec<String>> {
+pub fn rules(rules: Vec<String>) -> Result<Vec<String>> {
     match rules.iter().any(|rule| rule.trim_start().starts_with('@')) {
         true => Err(Error::invalid("filter", "the daemon reads no rule files; send the rules themselves")),
         false => Ok(rules),
     }
 }
 
-fn time(field: &str, time: Option<prost_types::Timestamp>) -> Result<Option<Timestamp>> {
+pub fn time(field: &str, time: Option<prost_types::Timestamp>) -> Result<Option<Timestamp>> {
     let valid =
         |time: prost_types::Timestamp| Timestamp::new(time.seconds, time.nanos).ok().filter(|_| time.nanos >= 0);
     time.map(|time| valid(time).ok_or_else(|| Error::invalid(field, "time is out of range"))).transpose()
@@ -275,7 +278,7 @@ fn skipped(given: pb::Position) -> Result<Position> {
 }
 
 /// Of the forms that an answer gives for a binlog, the GTID set counts, since it outlasts a failover.
-fn position(field: &str, position: pb::Position) -> Result<Position> {
+pub fn position(field: &str, position: pb::Position) -> Result<Position> {
     let (gtids, place) = binlog_forms(field, &position)?;
     if let Some(exact) = gtids.or(place) {
         return Ok(exact);
@@ -315,6 +318,8 @@ pub fn kind(number: i32) -> Result<JobKind> {
         pb::JobMode::Backup => Ok(JobKind::Backup),
         pb::JobMode::Restore => Ok(JobKind::Restore),
         pb::JobMode::Drill => Ok(JobKind::Drill),
+        pb::JobMode::UndoPreview => Ok(JobKind::UndoPreview),
+        pb::JobMode::Undo => Ok(JobKind::Undo),
     }
 }
 

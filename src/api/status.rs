@@ -28,6 +28,7 @@ pub fn grpc_code(code: Code) -> Grpc {
         }
         Code::LogChanged
         | Code::SourceBusy
+        | Code::UndoConflicts
         | Code::TargetBusy
         | Code::TargetRestarted
         | Code::Fenced

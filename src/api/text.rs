@@ -99,6 +99,8 @@ pub fn report(report: &pb::Report) -> String {
         let _ = write_report(&mut text, report, range);
     } else if let Some(backup) = &report.backup {
         let _ = write_backup(&mut text, report, backup);
+    } else if let Some(undo) = report.undo.as_ref().filter(|undo| !undo.tables.is_empty()) {
+        let _ = super::undo::write_report(&mut text, report, undo).and_then(|()| write_lists(&mut text, report));
     }
     text
 }

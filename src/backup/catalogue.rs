@@ -12,10 +12,12 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::FOLDER;
-use super::manifest::{File, Manifest, checksum, damaged};
+use super::manifest::{File, Identity, Manifest, checksum, damaged};
 use crate::binlog::Log;
 use crate::error::{Class, Code, Error, Result};
 use crate::model::binlog::{Binlog, LogFile};
+use crate::model::source::SourceRecord;
+use crate::model::{Flavor, Gtid, GtidSet};
 use crate::quota::{GIB, MIB};
 use crate::resources::Resources;
 use crate::storage::{Object, Storage};
@@ -180,6 +182,27 @@ fn flaw(manifest: &Manifest, file: &File, how: &str) -> Error {
     let table = tables.find(|table| table.chunks.iter().any(|chunk| chunk.file.name == file.name));
     let rows = table.map(|table| format!(", which has rows of {},", table.name)).unwrap_or_default();
     damaged(&format!("{}{rows}", path(&manifest.id, &file.name)), how)
+}
+
+impl Identity {
+    /// Whether this server, with these GTIDs, can be the log's, its replica or its successor. Blocks.
+    pub fn may_continue(&self, gtids: &GtidSet, log: &Log) -> bool {
+        let Ok(end) = log.end() else { return true };
+        let setting = |name: &str| self.settings.get(name).map_or("", String::as_str);
+        let is_same = |last: &SourceRecord| match &*last.server_uuid {
+            "" => last.server_id.to_string() == setting("server_id"),
+            uuid => uuid == setting("server_uuid"),
+        };
+        // MariaDB lists its last GTID for each domain and server.
+        let has_writer = |gtid: Gtid| {
+            let writer = gtid.to_string().trim_end_matches(|c: char| c.is_ascii_digit()).to_owned();
+            setting("gtid_binlog_state").split(',').any(|own| own.starts_with(&writer))
+        };
+        self.is_mariadb == (log.flavor() == Flavor::MariaDb)
+            && (log.sources(&end, &end).last().is_none_or(is_same)
+                || end.gtids.domains().any(has_writer)
+                || end.gtids.ranges().any(|(origin, _)| gtids.ranges().any(|(own, _)| own == origin)))
+    }
 }
 
 /// Finds the oldest binlog that a backup in the same storage needs, and remembers it for as long as the backups stay.

@@ -16,7 +16,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::json;
 use super::manifest::{Form, KeyRange, Table};
-use crate::model::{TableName, quote};
+use crate::model::{Cell, Image, TableName, quote};
 
 /// The vendor's client sends each statement whole, and this is below every server's limit on a packet.
 const STATEMENT_BYTES: usize = 512 << 10;
@@ -96,6 +96,62 @@ impl Table {
         out.push(b')');
         xxh3_64(&out[start..]).wrapping_add(derived)
     }
+}
+
+impl Table {
+    /// Reads what `RowReader` gives into a cell for each column that is not derived. `None` if it is no such row.
+    pub fn read_row(&self, mut values: &[u8], image: &mut Image) -> Option<()> {
+        image.clear();
+        let mut bytes = Vec::new();
+        for column in self.columns.iter().filter(|column| column.form != Form::Derived) {
+            let literal = values.split_off(..literal_length(values))?;
+            values.split_off_first();
+            let text = || std::str::from_utf8(literal).ok();
+            image.push(match (column.form, literal) {
+                (_, b"NULL") => Cell::Null,
+                (Form::Real, _) => Cell::Double(text()?.parse().ok()?),
+                (Form::Bytes, [b'\'', escaped @ .., b'\'']) => Cell::Bytes(unescaped(escaped, &mut bytes)),
+                (Form::Bytes, _) => return None,
+                (Form::Text | Form::Json, _) => Cell::Formula(literal),
+                _ => (text()?.parse().map(Cell::Unsigned))
+                    .or(text()?.parse().map(Cell::Negative))
+                    .unwrap_or(Cell::Bytes(literal)),
+            });
+        }
+        values.is_empty().then_some(())
+    }
+}
+
+/// Up to the first comma outside quotes and parentheses.
+fn literal_length(values: &[u8]) -> usize {
+    let (mut is_quoted, mut is_escaped, mut depth) = (false, false, 0isize);
+    let end = values.iter().position(|byte| {
+        match byte {
+            _ if is_escaped => is_escaped = false,
+            b'\\' => is_escaped = true,
+            b'\'' => is_quoted = !is_quoted,
+            b'(' if !is_quoted => depth += 1,
+            b')' if !is_quoted => depth -= 1,
+            _ => return *byte == b',' && !is_quoted && depth == 0,
+        }
+        false
+    });
+    end.unwrap_or(values.len())
+}
+
+fn unescaped<'a>(escaped: &[u8], out: &'a mut Vec<u8>) -> &'a [u8] {
+    out.clear();
+    let mut bytes = escaped.iter().copied();
+    while let Some(byte) = bytes.next() {
+        out.push(match (byte == b'\\').then(|| bytes.next()).flatten() {
+            Some(b'0') => 0,
+            Some(b'n') => b'\n',
+            Some(b'r') => b'\r',
+            Some(b'Z') => 0x1a,
+            other => other.unwrap_or(byte),
+        });
+    }
+    out
 }
 
 fn write_string(introducer: &[u8], mut bytes: &[u8], out: &mut Vec<u8>) {

@@ -94,7 +94,7 @@ impl Account {
 }
 
 /// Each script's name and text.
-pub fn scripts(definitions: &Definitions, taken: Timestamp) -> [(&'static str, Vec<u8>); 3] {
+pub fn scripts(definitions: &Definitions, taken: Timestamp) -> [(&'static str, Vec<u8>); 4] {
     let lines =
         |statements: Vec<Vec<u8>>| statements.into_iter().flat_map(|sql| [sql, b";\n".into()]).flatten().collect();
     let mut tables: Vec<Vec<u8>> = vec![format!("{}SET NAMES utf8mb4", chunk::SETTINGS).into()];
@@ -112,7 +112,8 @@ pub fn scripts(definitions: &Definitions, taken: Timestamp) -> [(&'static str, V
         tables.extend(table.set_value(&table.name).map(Vec::from));
     }
 
-    let mut programs = b"\n".to_vec();
+    let has_events = definitions.programs.iter().any(|program| program.kind == "EVENT");
+    let mut programs = Vec::from(if has_events { "SET GLOBAL event_scheduler = OFF;\n" } else { "\n" });
     for program in definitions.programs.iter().filter(|program| !program.is_broken) {
         let [before, after] = program
             .schema_changes(definitions, &program.name.schema)
@@ -133,10 +134,20 @@ pub fn scripts(definitions: &Definitions, taken: Timestamp) -> [(&'static str, V
         [create, what, rest] => [create, what, b"IF NOT EXISTS", rest].join(&b' '),
         _ => sql.to_vec(),
     };
-    let mut accounts: Vec<Vec<u8>> = vec!["SET NAMES utf8mb4, sql_mode = '', timestamp = DEFAULT".into()];
+    let settings = Vec::from("SET NAMES utf8mb4, sql_mode = '', timestamp = DEFAULT");
+    let (mut accounts, mut grants) = (vec![settings.clone()], vec![settings]);
     accounts.extend(creations.map(|sql| if_absent(&sql.0)));
-    accounts.extend(definitions.accounts.iter().flat_map(|account| &account.grants).map(|sql| sql.0.clone()));
-    [("1-tables.sql.zst", lines(tables)), ("3-programs.sql.zst", programs), ("4-accounts.sql.zst", lines(accounts))]
+    for grant in definitions.accounts.iter().flat_map(|account| &account.grants) {
+        // A view needs its definer's grants. One on a single object has to wait for that, which may be gone for good.
+        let names_an_object = memchr::memmem::find(&grant.0, b"`.`").is_some();
+        if names_an_object { &mut grants } else { &mut accounts }.push(grant.0.clone());
+    }
+    [
+        ("1-tables.sql.zst", lines(tables)),
+        ("3-accounts.sql.zst", lines(accounts)),
+        ("4-programs.sql.zst", programs),
+        ("5-grants.sql.zst", lines(grants)),
+    ]
 }
 
 const DELIMITER: &str = ";;redoubt;;";

@@ -212,6 +212,11 @@ impl Cursor for Reader {
                     }
                     control => control.is_none(),
                 },
+                // MySQL's has a length first, which is of no use.
+                kind::ANNOTATE_ROWS | kind::ROWS_QUERY => {
+                    sink.sink.statement(body.get(usize::from(header.kind == kind::ROWS_QUERY)..).unwrap_or_default());
+                    false
+                }
                 kind::QUERY_COMPRESSED | kind::EXECUTE_LOAD | kind::INTVAR | kind::RAND | kind::USER_VAR => true,
                 kind => (kind == kind::TABLE_MAP || kind::is_rows(kind)) && !sink.undone,
             };
@@ -222,6 +227,10 @@ impl Cursor for Reader {
             self.decoder = None;
             if sink.failed { error } else { error.at(place()) }
         })
+    }
+
+    fn show_statements(&mut self) {
+        self.events.shows_statements = true;
     }
 
     fn commit_time(&self) -> Option<CommitTime> {

@@ -18,6 +18,8 @@ const UNCOMPRESSED: u64 = 255;
 /// zstd's window at MySQL's default level. Up to this it counts as a reader's fixed overhead.
 const USUAL_ZSTD_WINDOW: u64 = 2 * MIB;
 
+const SHOWN_STATEMENT: usize = 8192;
+
 /// Takes an event's header and body. The header's size is as if the event stood in the file by itself.
 pub type Each<'a> = dyn FnMut(&Header, &[u8]) -> Result<()> + 'a;
 
@@ -25,11 +27,12 @@ pub struct Events {
     resources: Resources,
     zstd: Option<Decoder<'static>>,
     buffer: Vec<u8>,
+    pub shows_statements: bool,
 }
 
 impl Events {
     pub fn new(resources: &Resources) -> Self {
-        Self { resources: resources.clone(), zstd: None, buffer: Vec::new() }
+        Self { resources: resources.clone(), zstd: None, buffer: Vec::new(), shows_statements: false }
     }
 
     /// `input` is whole events. Those that only comment, or carry a file for LOAD DATA, are left out.
@@ -39,6 +42,8 @@ impl Events {
                 input.consume(HEADER);
                 self.payload(input, format, format.body_size(&header).ok_or_else(cut)?, each)?;
                 discard(input, format.trailer())?;
+            } else if self.passes_over(&header, input, [format.trailer(); 2], each)? {
+                continue;
             } else {
                 event(input, &header, format.trailer(), &self.resources, |event, body, room| {
                     if verify && !format.verifies(event) {
@@ -57,6 +62,23 @@ impl Events {
             }
         }
         Ok(())
+    }
+
+    /// Moves past an event that only has the text of the statement behind some rows, and shows its start if that is wanted.
+    fn passes_over(
+        &self,
+        header: &Header,
+        input: &mut impl Input,
+        [trailer, file_trailer]: [usize; 2],
+        each: &mut Each<'_>,
+    ) -> Result<bool> {
+        if !self.shows_statements || !matches!(header.kind, kind::ANNOTATE_ROWS | kind::ROWS_QUERY) {
+            return Ok(false);
+        }
+        let end = (header.size as usize).saturating_sub(trailer).min(SHOWN_STATEMENT);
+        let start = input.peek(end)?.get(HEADER..end).ok_or_else(cut)?;
+        each(&Header { size: (end + file_trailer) as u32, ..*header }, start)?;
+        discard(input, header.size as usize).map(|()| true)
     }
 
     fn payload(&mut self, input: &mut impl Input, format: &Format, size: usize, each: &mut Each<'_>) -> Result<()> {
@@ -85,6 +107,9 @@ impl Events {
         while let Some(header) = next_header(&mut inner)? {
             if header.kind == kind::PAYLOAD {
                 return Err(wrong());
+            }
+            if self.passes_over(&header, &mut inner, [0, format.trailer()], each)? {
+                continue;
             }
             let alone = Header { size: header.size.saturating_add(format.trailer() as u32), ..header };
             event(&mut inner, &header, 0, &self.resources, |_, body, _| each(&alone, body))?;

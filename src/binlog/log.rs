@@ -64,6 +64,13 @@ impl Log {
         locate::beginning(&self.file_set, file.unwrap_or(0))
     }
 
+    /// The newest start of a file that `is_early`, or else the earliest. Blocks.
+    pub fn newest_beginning(&self, is_early: impl Fn(&Point) -> bool) -> Result<Point> {
+        let mut starts =
+            (1..self.file_set.files.len()).rev().filter_map(|file| locate::beginning(&self.file_set, file).ok());
+        starts.find(is_early).map_or_else(|| self.oldest(), Ok)
+    }
+
     /// The point after the last whole transaction. Blocks, to read the newest file that has a transaction.
     pub fn end(&self) -> Result<Point> {
         let last = self.file_set.files.len() - 1;

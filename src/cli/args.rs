@@ -103,6 +103,18 @@ pub enum Command {
         #[command(flatten)]
         resources: ResourceFlags,
     },
+    /// Take transactions back on the live server, and leave all later work. Without --execute it only shows what it would do
+    #[command(after_help = examples!(
+        "redoubt undo --storage s3://dr/log --sink-uri mysql://root@db:3306/ --transaction 0-1-57",
+        "redoubt undo --storage s3://dr/log --sink-uri mysql://root@db:3306/ --transaction 0-1-57 --execute",
+    ))]
+    Undo(super::undo::Undo),
+    /// List the changes of a row or of a transaction, with their values
+    #[command(after_help = examples!(
+        "redoubt history --storage s3://dr-logs/binlog --table shop.orders --key 4711",
+        "redoubt history --storage s3://dr-logs/binlog --transaction 0-1-57 --limit 20",
+    ))]
+    History(super::undo::History),
     /// Copy a live MySQL or MariaDB server's binlogs, so that they outlive it
     #[command(after_help = examples!(
         "redoubt relay --source-uri mysql://dr@db:3306/ --dir /var/lib/relay",
@@ -283,6 +295,17 @@ pub enum Jobs {
         queued: Queued,
         #[command(flatten)]
         job: RestoreFlags,
+    },
+    /// Queue an undo or its preview, and print the job's id
+    #[command(after_help = examples!("redoubt jobs undo --storage relay:shop --target prod --transaction 0-1-57 --wait"))]
+    Undo {
+        /// The live server: a URI, or a name from the daemon's settings
+        #[arg(long, value_name = "URI|NAME")]
+        target: String,
+        #[command(flatten)]
+        queued: Queued,
+        #[command(flatten)]
+        job: super::undo::UndoFlags,
     },
     /// Queue a restore that is verified, timed and dropped again, and print the job's id
     #[command(after_help = examples!("redoubt jobs drill --storage relay:shop --target scratch --wait"))]

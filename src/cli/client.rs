@@ -17,6 +17,7 @@ use super::output::{self, Watcher, note, say, say_either, say_json, to_json};
 use super::{Failure, Outcome, conclude, replicas};
 use crate::api::pb::backup_service_client::BackupServiceClient;
 use crate::api::pb::recovery_service_client::RecoveryServiceClient;
+use crate::api::pb::undo_service_client::UndoServiceClient;
 use crate::api::{pb, words};
 use crate::error::{Error, Result};
 
@@ -152,6 +153,11 @@ pub async fn run(command: Jobs, daemon: &Daemon, json: bool) -> Outcome {
             let ((job_id, labels), [sink_uri, target]) = (queued.naming()?, uri_or_name(target));
             let request = pb::StartRestoreRequest { job_id, labels, sink_uri, target, ..job.request(&queued.place)? };
             (BackupServiceClient::new(connect(daemon)?).start_restore(request).await?.into_inner(), queued.wait)
+        }
+        Jobs::Undo { target, queued, job } => {
+            let ((job_id, labels), [sink_uri, target]) = (queued.naming()?, uri_or_name(target));
+            let request = pb::StartUndoRequest { job_id, labels, sink_uri, target, ..job.request(&queued.place)? };
+            (UndoServiceClient::new(connect(daemon)?).start_undo(request).await?.into_inner(), queued.wait)
         }
         Jobs::Drill { target, queued } => {
             let (job_id, labels) = queued.naming()?;

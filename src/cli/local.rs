@@ -107,7 +107,7 @@ pub async fn run_job(spec: Result<Spec>, resources: &ResourceFlags, json: bool) 
     conclude(pb::Job { error, report, ..answers::snapshot(&job, Rows::Shown) }, json)
 }
 
-fn log_request(flags: LogFlags) -> Result<LogRequest> {
+pub fn log_request(flags: LogFlags) -> Result<LogRequest> {
     let retry_deadline = requests::retry_deadline(&flags.retry_deadline.unwrap_or_default())?;
     Ok(LogRequest {
         storage: flags.storage.into(),

@@ -11,6 +11,7 @@ mod relays;
 mod replicas;
 mod serve;
 mod signals;
+mod undo;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -117,6 +118,8 @@ async fn dispatch(command: Command, json: bool) -> Outcome {
         Command::Restore(flags) => backups::restore(flags, json).await,
         Command::Backups(command) => backups::catalogue(command, json).await,
         Command::Readiness { place, resources } => backups::readiness(place, &resources, json).await,
+        Command::Undo(flags) => undo::undo(flags, json).await,
+        Command::History(flags) => undo::history(flags, json).await,
         Command::Relay(flags) => relay::run(flags, json).await,
         Command::Ledger(command) => local::ledger(command, json).await,
         Command::Jobs { command, daemon } => client::run(command, &daemon, json).await,
@@ -181,7 +184,8 @@ fn conclude(job: pb::Job, json: bool) -> Outcome {
     } else if job.error.is_none() {
         report.iter().for_each(output::say);
     }
-    let target = (job.mode() != pb::JobMode::Backup).then(|| job.target_state());
+    let has_ledger = !matches!(job.mode(), pb::JobMode::Backup | pb::JobMode::UndoPreview | pb::JobMode::Undo);
+    let target = has_ledger.then(|| job.target_state());
     let is_binlog = job.range.as_ref().is_some_and(pb::Range::is_in_binlog);
     match (job.mode(), job.error) {
         (_, Some(error)) => return Err(Failure { error: error.into(), target, is_in_json: true, report }),
@@ -189,6 +193,8 @@ fn conclude(job: pb::Job, json: bool) -> Outcome {
         (pb::JobMode::Backup, None) => output::say("The backup is complete"),
         (pb::JobMode::Restore, None) => output::say("The restore is complete"),
         (pb::JobMode::Drill, None) => output::say("The drill passed, and the scratch target is cleared"),
+        (pb::JobMode::UndoPreview, None) => output::say("Nothing was written. To do this, run it again with --execute"),
+        (pb::JobMode::Undo, None) => output::say("The undo is complete"),
         (pb::JobMode::DryRun, None) => output::say("Dry run passed; nothing was written"),
         (pb::JobMode::Verify, None) if job.report.is_some_and(|report| report.is_compared_in_part()) => {
             output::say("Verification passed for what could be compared; the rest is under \"Not checked\"")

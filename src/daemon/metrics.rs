@@ -108,7 +108,7 @@ impl Metrics {
         // An alert on an increase misses the first event of a series that did not exist before.
         metrics.progressed(&Snapshot::default(), &Snapshot::default());
         for state in ["succeeded", "failed", "cancelled", "interrupted", "needs_input"] {
-            for mode in ["apply", "dry_run", "verify", "backup", "restore", "drill"] {
+            for mode in ["apply", "dry_run", "verify", "backup", "restore", "drill", "undo_preview", "undo"] {
                 metrics.jobs_ended.add(0, &[KeyValue::new("state", state), KeyValue::new("mode", mode)]);
             }
         }

@@ -140,7 +140,7 @@ impl Daemon {
         plan: ProtectionPlan,
         news: tokio::sync::watch::Sender<Vec<Job>>,
     ) {
-        let (jobs, mut complaint) = (schedule(&name, &plan), None);
+        let (jobs, mut complaint, mut last_end) = (schedule(&name, &plan), None, None);
         let pause = jobs.iter().filter_map(|(_, every)| Some((*every)? / 4)).fold(LOOK_EVERY, Duration::min);
         loop {
             for (spec, every) in &jobs {
@@ -151,8 +151,21 @@ impl Daemon {
                     tracing::warn!(server = name, "no {} could be started: {}", spec.kind.name(), error.cause);
                 }
             }
+            let end = self.last_end_by_hand(&plan.storage).await;
+            if end > last_end {
+                last_end = end;
+                self.check_again();
+            }
             tokio::time::sleep(pause).await;
         }
+    }
+
+    /// When the last backup or drill on a storage ended that someone other than the schedule had started.
+    async fn last_end_by_hand(&self, storage: &str) -> Option<Timestamp> {
+        let selection = Selection { states: Vec::new(), labels: BTreeMap::new(), before: None, limit: 8 };
+        let end = |job: &Job| job.ended_at.filter(|_| job.storage == storage && !job.labels.contains_key(LABEL));
+        let recent = self.jobs.list(selection, &[JobKind::Backup, JobKind::Drill], end).await.ok()?;
+        recent.into_iter().filter_map(|(_, end)| end).max()
     }
 
     async fn start_if_due(

@@ -87,6 +87,10 @@ pub enum Code {
     BackupDamaged,
     /// A backup is whole, and this release or this target cannot take it.
     BackupUnusable,
+    /// The log does not hold what it takes to undo a transaction.
+    NotReversible,
+    /// An undo has left rows that later work has changed.
+    UndoConflicts,
     /// Another relay or an unfinished job is using the directory.
     RelayBusy,
     /// A relay's directory is full or cannot be written.
@@ -137,7 +141,7 @@ impl Code {
             | Self::StoreUnavailable
             | Self::Cancelled
             | Self::Internal => Class::Retryable,
-            Self::VerificationFailed => Class::Verification,
+            Self::VerificationFailed | Self::UndoConflicts => Class::Verification,
             _ => Class::Refusal,
         }
     }

@@ -54,8 +54,8 @@ pub struct Record {
     pub left_out: BTreeSet<TableName>,
     /// Every table and schema that the restore may have made.
     pub made: BTreeSet<TableName>,
-    /// The schemas that had tables before, and the accounts that there were.
-    pub kept_schemas: BTreeSet<String>,
+    /// The accounts that this restore or an earlier one may have made, and those that there were before.
+    pub accounts: BTreeSet<(String, String)>,
     pub kept_accounts: BTreeSet<(String, String)>,
     /// From `Moving` on: what goes where, the stop point as it was asked for and reached, and what is left to the operator.
     pub moves: Vec<[TableName; 2]>,

@@ -281,6 +281,12 @@ pub trait Rows {
 
     /// The rows as the source logged them.
     fn event(&self) -> RowEvent<'_>;
+
+    /// Each row's old and new image in turn, with every value as the bytes that a row event has for it.
+    fn raw_images(&self) -> Result<Vec<Image>> {
+        Ok(Vec::new())
+    }
+
     /// There is one hint for each column of the shape. A column that an image lacks is `Cell::Unknown`.
     fn decode(&mut self, hints: &[Hint], visit: &mut RowVisitor<'_>) -> Result<()>;
 }
@@ -327,6 +333,10 @@ pub struct QueryContext {
 pub trait TransactionSink {
     /// The session in which a MySQL transaction began. It has a time zone only if the first statement used that.
     fn begin(&mut self, _: &QueryContext) {}
+    /// That session's id.
+    fn session(&mut self, _: u32) {}
+    /// The text of the statement whose rows follow, after `Cursor::show_statements`.
+    fn statement(&mut self, _: &[u8]) {}
     fn rows(&mut self, rows: &mut dyn Rows) -> Result<()>;
 
     fn query(&mut self, query: &Query) -> Result<()>;
@@ -339,6 +349,9 @@ pub trait Cursor: Send {
 
     /// Hands over the changes of the transaction that `advance` gave last.
     fn visit(&mut self, sink: &mut dyn TransactionSink) -> Result<()>;
+
+    /// Has `visit` hand over the statements that a server notes beside their rows. Call it first.
+    fn show_statements(&mut self) {}
 
     /// When that transaction committed.
     fn commit_time(&self) -> Option<CommitTime>;

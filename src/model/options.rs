@@ -29,6 +29,9 @@ pub enum JobKind {
     Restore,
     /// Restore into a scratch target, and clear that again.
     Drill,
+    /// Say what an undo would do.
+    UndoPreview,
+    Undo,
 }
 
 impl JobKind {
@@ -40,18 +43,25 @@ impl JobKind {
             Self::Backup => "backup",
             Self::Restore => "restore",
             Self::Drill => "drill",
+            Self::UndoPreview => "undo_preview",
+            Self::Undo => "undo",
         }
     }
 
     pub fn has_backups(self) -> bool {
-        matches!(self, Self::Backup | Self::Restore | Self::Drill)
+        matches!(self, Self::Backup | Self::Restore | Self::Drill) || self.is_undo()
+    }
+
+    /// Or its preview.
+    pub fn is_undo(self) -> bool {
+        matches!(self, Self::UndoPreview | Self::Undo)
     }
 
     /// Whether an interrupted job of this kind can leave partial a target that someone needs.
     pub fn writes(self) -> bool {
         match self {
             Self::Apply | Self::Restore => true,
-            Self::DryRun | Self::Verify | Self::Backup | Self::Drill => false,
+            Self::DryRun | Self::Verify | Self::Backup | Self::Drill | Self::UndoPreview | Self::Undo => false,
         }
     }
 }
@@ -107,6 +117,11 @@ pub struct Options {
     pub skip_accounts: bool,
     /// For a backup: afterwards delete those that are not needed to restore to any time within this.
     pub keep: Option<Duration>,
+    /// For an undo: what it takes back, within the time from `since` to `until`.
+    pub transactions: Vec<Position>,
+    pub since: Option<jiff::Timestamp>,
+    /// For its preview on the command line: the file to write it to as SQL.
+    pub script: Option<PathBuf>,
 }
 
 impl Options {

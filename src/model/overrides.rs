@@ -32,6 +32,9 @@ pub enum Guard {
     TargetGtids,
     ReusedGtids,
     GoBack,
+    Overwrite,
+    LostChildren,
+    OtherServer,
 }
 
 /// What may follow a guard's name after a colon.
@@ -46,11 +49,11 @@ pub enum Scope {
 
 impl Guard {
     /// Every guard with its name, its scope, and what using it means.
-    pub const ALL: [(Self, &'static str, Scope, &'static str); 22] = [
+    pub const ALL: [(Self, &'static str, Scope, &'static str); 25] = [
         (Self::ChainBreak, "chain-break", Scope::Table, "To apply each key's last image despite the gaps"),
         (Self::TargetRows, "target-rows", Scope::Table, "To write over rows that the log does not know"),
         (Self::SchemaDifference, "schema-difference", Scope::Table, "To write despite the difference"),
-        (Self::Triggers, "triggers", Scope::Table, "To let the triggers fire on Redoubt's deletes and inserts"),
+        (Self::Triggers, "triggers", Scope::Table, "To let the triggers fire on Redoubt's writes"),
         (Self::Privileges, "privileges", Scope::Nothing, "If the user has the privilege by another route"),
         (Self::TimeFractions, "time-fractions", Scope::Table, "To write the TIME values without their fractions"),
         (Self::TimeZone, "time-zone", Scope::Nothing, "If the zone is right and the target's TIMESTAMPs are wrong"),
@@ -74,6 +77,9 @@ impl Guard {
         (Self::TargetGtids, "target-gtids", Scope::Nothing, "If the target's tables are at the start all the same"),
         (Self::ReusedGtids, "reused-gtids", Scope::Nothing, "If no replica of the source will ever connect to it"),
         (Self::GoBack, "go-back", Scope::Nothing, "To take the target back to this job's stop point"),
+        (Self::Overwrite, "overwrite", Scope::Table, "To put the old values back over the later work"),
+        (Self::LostChildren, "lost-children", Scope::Table, "To undo the rest, and leave those rows as they are"),
+        (Self::OtherServer, "other-server", Scope::Nothing, "If it has the transactions all the same"),
     ];
 
     fn entry(self) -> (Self, &'static str, Scope, &'static str) {

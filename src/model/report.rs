@@ -39,6 +39,40 @@ pub struct Report {
     /// Statements that a restore leaves to the operator, each after a comment that says why.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub follow_up: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub undo: Option<UndoReport>,
+}
+
+/// What an undo did, or would do. `conflicts` and `samples` hold row values.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct UndoReport {
+    pub transactions: u64,
+    pub tables: Vec<UndoneTable>,
+    pub rebuilt_rows: u64,
+    pub conflicts: Vec<Conflict>,
+    pub samples: Vec<String>,
+}
+
+/// Counts of rows.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct UndoneTable {
+    pub name: TableName,
+    pub put_back: u64,
+    pub reinserted: u64,
+    pub removed: u64,
+    pub done_already: u64,
+    pub conflicts: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Conflict {
+    pub table: TableName,
+    pub key: String,
+    pub reason: String,
+    pub columns: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -7,23 +7,23 @@ use std::sync::Arc;
 
 use tokio::task::JoinSet;
 
-use super::pace::Pace;
 use super::{Context, FIRST_CONTACT, JobRequest, retention};
 use crate::backup::catalogue::{self, Catalogue};
 use crate::backup::chunk::{self, Draft};
-use crate::backup::manifest::{Chunk, File, KeyRange, Manifest, Nature, Table};
+use crate::backup::manifest::{Chunk, File, Identity, KeyRange, Manifest, Nature, Table};
 use crate::backup::script;
 use crate::backup::source::{self, DdlWatch, Ranges, Snapshot};
-use crate::binlog::layout;
+use crate::binlog::{Log, layout};
 use crate::error::{Code, Details, Error, Result};
 use crate::model::Tso;
 use crate::model::report::TableReport;
 use crate::model::snapshot::Phase;
-use crate::quota::MIB;
+use crate::quota::{MIB, Reservation};
 use crate::redo;
 use crate::relay::SourceUri;
 use crate::replay::progress::{Progress, Stride, TableState};
 use crate::resources::Resources;
+use crate::resources::pace::Pace;
 use crate::storage::{Location, Storage};
 use crate::target::uri::SinkUri;
 use crate::target::{Connection, Fault, Target};
@@ -37,6 +37,8 @@ const SMALLEST_CHUNK: u64 = 4 * MIB;
 const USUAL_CHUNKS: u64 = 4096;
 /// A chunk's text has room to grow, and is there together with what it is compressed to.
 const COPIES_OF_A_CHUNK: u64 = 3;
+/// A large row is there as it came, escaped, and compressed.
+const COPIES_OF_A_ROW: u64 = 3;
 
 pub async fn backup(request: &JobRequest, context: &Context) -> Result<()> {
     let resources = context.resources();
@@ -58,7 +60,7 @@ fn of_source(details: Details) -> Details {
         .replace(", and that the target is writable", "")
         .replace("target", "source")
         .replace("sink URI", "source URI");
-    Details { code, next_step, ..details }
+    Details { code, next_step, cause: details.cause.replace("to the target", "to the source"), ..details }
 }
 
 async fn take(request: &JobRequest, context: &Context, resources: &Resources) -> Result<()> {
@@ -78,6 +80,8 @@ async fn take(request: &JobRequest, context: &Context, resources: &Resources) ->
                 .to_owned(),
         );
     }
+    // A flaw of the log is no reason to go without a backup.
+    let mut log = Log::detect(&storage, &objects, resources, Arc::new(drop)).await.ok().flatten();
     drop(objects);
     let uri = SinkUri { login: SourceUri::parse(&request.server_uri)?.login, ..SinkUri::parse(&request.server_uri)? };
     let wanted = uri.worker_count.unwrap_or((2 * resources.budget.threads).min(8));
@@ -95,6 +99,7 @@ async fn take(request: &JobRequest, context: &Context, resources: &Resources) ->
         progress.enter(Phase::Planning, 0);
         let fault = match Snapshot::open(readers, &grants, &mut session).await {
             Ok(snapshot) => {
+                check_source(&identity, &snapshot, log.take(), resources).await?;
                 let id = catalogue::new_id();
                 let manifest = Manifest { id: id.clone(), source: identity.clone(), ..Manifest::default() };
                 let fault = match copy(snapshot, manifest, request, &storage, progress, resources).await {
@@ -134,6 +139,21 @@ async fn take(request: &JobRequest, context: &Context, resources: &Resources) ->
     Ok(())
 }
 
+/// A restore would take another server's backup for the newest one of this log.
+async fn check_source(identity: &Identity, snapshot: &Snapshot, log: Option<Log>, resources: &Resources) -> Result<()> {
+    let (own, gtids) = (identity.clone(), snapshot.position.gtids.clone());
+    if resources.blocking(move || Ok(log.is_none_or(|log| own.may_continue(&gtids, &log)))).await? {
+        return Ok(());
+    }
+    let cause =
+        format!("{} is not the server whose log the storage holds, and shares no history with it", identity.address);
+    Err(Error::new(
+        Code::SourceDiverged,
+        cause,
+        "Check the source and the storage. After a change of primary, move the relay to the new one first.",
+    ))
+}
+
 /// What the readers of one snapshot share.
 struct Copying {
     id: String,
@@ -143,6 +163,8 @@ struct Copying {
     progress: Progress,
     resources: Resources,
     chunk_bytes: u64,
+    /// Of the quota, for all readers' chunks.
+    reserved: u64,
     pace: Pace,
 }
 
@@ -158,8 +180,14 @@ async fn copy(
     progress: &Progress,
     resources: &Resources,
 ) -> Result<Manifest, Fault> {
-    let Snapshot { taken, position, definitions, ddl_watch, readers, plain_reader } = snapshot;
+    let Snapshot { taken, position, definitions, ddl_watch, mut readers, plain_reader } = snapshot;
     (manifest.taken, manifest.position, manifest.not_checked) = (taken, position, definitions.doubts());
+    manifest.not_checked.extend(source::unlogged(&mut readers[0], manifest.source.version).await?);
+    let mut exact = Vec::new();
+    for table in &definitions.tables {
+        exact.push(source::exact::definition(table, &mut manifest.not_checked, &mut readers[0]).await?);
+    }
+    readers[0].execute("ROLLBACK TO start").await?;
     let (tables, connections) = (&definitions.tables, readers.len() as u64 + u64::from(plain_reader.is_some()));
     let room = resources.spendable() / connections / COPIES_OF_A_CHUNK;
     let chunk_bytes = (tables.iter().map(|table| table.estimate.1).sum::<u64>() / USUAL_CHUNKS)
@@ -181,6 +209,7 @@ async fn copy(
         progress: progress.clone(),
         resources: resources.clone(),
         chunk_bytes,
+        reserved: resources.quota.used(),
         pace: Pace::new(rows_per_second),
     });
     let ranges = |nature| {
@@ -209,8 +238,9 @@ async fn copy(
         |at| Vec::from_iter(chunks.extract_if((at, 0, 0)..(at + 1, 0, 0), |_, _| true).map(|(_, chunk)| chunk));
     let own = &mut manifest.definitions.tables;
     let count = own.len();
-    for (at, table) in own.iter_mut().enumerate() {
+    for ((at, table), exact) in own.iter_mut().enumerate().zip(exact) {
         table.chunks = chunks_of(at);
+        table.create = exact.unwrap_or_else(|| std::mem::take(&mut table.create));
     }
     for (at, zoned) in own.iter_mut().filter_map(|table| table.zoned.as_mut()).enumerate() {
         zoned.chunks = chunks_of(count + at);
@@ -251,6 +281,9 @@ impl Copying {
             let is_paced = table.nature == Nature::Transactional;
             let mut unpaced = 0;
             while let Some(row) = rows.next().await.map_err(|fault| DdlWatch::explain(fault, table))? {
+                let bytes: usize =
+                    (0..table.columns.len()).filter_map(|column| row.bytes(column)).map(<[u8]>::len).sum();
+                let _room = self.room_for(bytes as u64, table).await?;
                 draft.add(table, |column| row.bytes(column));
                 unpaced += 1;
                 if draft.text.len() as u64 >= self.chunk_bytes {
@@ -282,6 +315,19 @@ impl Copying {
         }
         reader.close().await;
         Ok(chunks)
+    }
+
+    /// A row that fills a chunk by itself waits until the quota has room for it, and is stored at once.
+    async fn room_for(&self, bytes: u64, table: &Table) -> Result<Option<Reservation>> {
+        let (quota, needed) = (&self.resources.quota, bytes * COPIES_OF_A_ROW);
+        match bytes {
+            _ if bytes < self.chunk_bytes => Ok(None),
+            _ if needed + self.reserved <= quota.limit() => quota.reserve(needed).await.map(Some),
+            _ => {
+                Err(quota
+                    .too_small(&format!("a row of {}", table.name), needed + 8 * COPIES_OF_A_CHUNK * SMALLEST_CHUNK))
+            }
+        }
     }
 
     async fn store(&self, table: &Table, name: String, range: &KeyRange, draft: Draft) -> Result<Chunk> {

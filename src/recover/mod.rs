@@ -6,13 +6,14 @@ mod backup;
 mod backups;
 mod dump;
 pub mod freeze;
+mod history;
 pub mod inspect;
 mod inspect_binlog;
-mod pace;
 mod readiness;
 mod request;
 mod restore;
 mod retention;
+mod undo;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,6 +22,7 @@ pub use assist::assist;
 pub use backups::{ListedBackup, delete_backup, list_backups};
 pub use dump::read_backup;
 pub use freeze::{Frozen, freeze};
+pub use history::{HistoryRequest, activity, history};
 pub use inspect::{Inspected, Inspection, inspect};
 pub use inspect_binlog::{BinlogScan, Change};
 pub use readiness::{Readiness, readiness};
@@ -178,6 +180,7 @@ pub async fn run(request: &JobRequest, context: &Context, replicas: Option<&dyn 
         JobKind::Backup => Box::pin(backup::backup(request, context)).await,
         JobKind::Restore => apply::apply(request, context, None).await,
         JobKind::Drill => Box::pin(restore::drill::drill(request, context)).await,
+        JobKind::UndoPreview | JobKind::Undo => Box::pin(undo::undo(request, context)).await,
     };
     // Progress in binlogs belongs to one choice of tables.
     let Snapshot { binlog, target_state, .. } = context.progress.snapshot();

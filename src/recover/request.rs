@@ -9,6 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::error::{Error, Result};
 use crate::filter::Filter;
+use crate::model::Position;
 use crate::model::binlog::Start;
 use crate::model::options::{JobKind, Options};
 use crate::model::overrides::Guard;
@@ -79,6 +80,23 @@ fn check_for_kind(kind: JobKind, is_dry: bool, options: &Options) -> Result<()> 
         (is_dump && options.is_filtered(), "filter", "a dump is loaded whole"),
         (is_dump && options.backup.is_some(), "backup", "give a backup's id or a dump, not both"),
         (kind != JobKind::Restore && options.into.is_some(), "into", "is only for a restore"),
+        (
+            kind == JobKind::Undo && is_dry,
+            "sink_uri",
+            "it asks for a dry run; an undo is one unless it is to be executed",
+        ),
+        (
+            kind.is_undo() && options.transactions.is_empty() && (options.since.is_none() || options.until.is_none()),
+            "transactions",
+            "name the transactions to take back, or give both since and until",
+        ),
+        (
+            kind.is_undo()
+                && (options.before.is_some()
+                    || options.until.as_ref().is_some_and(|until| !matches!(until, Position::Time(_)))),
+            "until",
+            "for an undo it is a time",
+        ),
         (kind == JobKind::Backup && options.is_filtered(), "filter", "a backup holds the whole server"),
     ];
     refusals

@@ -49,12 +49,13 @@ pub async fn on_request(
     due.spare(needed);
     let directory = due.directory.clone();
     if let Some(ArchivePlace { uri, keep }) = archive {
-        let owed = due.owed(*keep).await?;
-        let ask =
-            async { confirm::held(&confirm::open(uri, &handle.cancel).await?, &directory, &owed, Form::Any).await };
+        let owed = due.files();
+        let ask = async {
+            confirm::held(&confirm::open(uri, &handle.cancel).await?, &directory, &owed, Form::Any, *keep).await
+        };
         due.limit(&owed, ask).await;
     } else if let Some(marker) = marker {
-        let owed = due.owed(marker.keep).await?;
+        let owed = due.files();
         due.limit(&owed, confirm::held_by_marked(&marker, &directory, &owed)).await;
     }
     let handle = handle.clone();
@@ -98,7 +99,7 @@ pub async fn retain(relay: &Arc<Relay>, archive: Option<&Archive>, form: Form) -
     }
     if let Some(archive) = archive {
         // Readers are not locked out meanwhile, since an archive can be slow to answer.
-        let owed = due.owed(retention.keep_archived).await?;
+        let owed = due.files();
         due.limit(&owed, archive.held(&owed, form)).await;
     }
     if due.count == 0 {
@@ -174,10 +175,8 @@ impl Due {
         }
     }
 
-    /// Those of the files that an archive should hold, if it keeps them for so long.
-    async fn owed(&self, keep: Option<Duration>) -> Result<Vec<Stored>> {
-        let (directory, listing, count) = (self.directory.clone(), self.listing.clone(), self.count);
-        blocking(move || Ok(listing.files[expired(&directory, &listing, keep).min(count)..count].to_vec())).await
+    fn files(&self) -> Vec<Stored> {
+        self.listing.files[..self.count].to_vec()
     }
 
     /// Keeps what the archive lacks. `ask` gives how many of `owed` it holds.

@@ -5,7 +5,7 @@
 
 pub mod binlog;
 mod ddl_step;
-mod evidence;
+pub mod evidence;
 pub mod executor;
 pub mod job;
 pub mod ledger_scope;

@@ -15,7 +15,7 @@ impl Service {
         Call::begin(pb::backup_service_server::SERVICE_NAME, method, &self.metrics, request)
     }
 
-    async fn start_job(
+    pub(super) async fn start_job(
         &self,
         call: Call,
         id: String,

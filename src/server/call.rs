@@ -79,9 +79,12 @@ impl Subject {
         Self { abandon_jobs: listed(ids.iter().filter(|id| daemon::check_job_id(id).is_ok()).cloned()), ..self }
     }
 
+    pub fn of_table(self, schema: &str, table: &str) -> Self {
+        Self { table: Some([schema, table].map(|name| shown(name).unwrap_or_default()).join(".")), ..self }
+    }
+
     pub fn moving(self, schema: &str, table: &str, replica: &str) -> Self {
-        let table = [schema, table].map(|name| shown(name).unwrap_or_default()).join(".");
-        Self { table: Some(table), replica: shown(replica), ..self }
+        Self { replica: shown(replica), ..self.of_table(schema, table) }
     }
 
     pub fn of_source(self, source: &str) -> Self {

@@ -30,7 +30,7 @@ const FILES: [&[File]; 5] = [
         "api.js" "binlog.js" "chart.js" "details.js" "dom.js" "format.js" "job.js" "jobs.js" "main.js" "pager.js" "places.js"
         "problem.js" "progress.js" "protobuf.js" "start.js" "stop.js" "timeline.js" "widgets.js"
         "relay.js" "relay-actions.js" "relays.js" "replicas.js" "shares.js" "draft.js" "forms.js" "positions.js"
-        "summary.js" "target.js" "backups.js" "readiness.js" "restore.js"
+        "summary.js" "target.js" "backups.js" "readiness.js" "restore.js" "changes.js" "undo.js"
     ),
 ];
 

@@ -13,6 +13,7 @@ mod lookups;
 mod relays;
 mod service;
 mod tls;
+mod undo;
 
 use std::io;
 use std::sync::Arc;
@@ -39,17 +40,19 @@ use crate::api;
 use crate::api::pb::backup_service_server::{self, BackupServiceServer};
 use crate::api::pb::recovery_service_server::{self, RecoveryServiceServer};
 use crate::api::pb::relay_service_server::{self, RelayServiceServer};
+use crate::api::pb::undo_service_server::{self, UndoServiceServer};
 use crate::daemon::metrics::Metrics;
 use crate::daemon::{self, Daemon};
 use crate::error::{Error, Result};
 use crate::settings::Settings;
 
 /// As health checks name them; the first stands for the whole daemon.
-const SERVICES: [&str; 4] = [
+const SERVICES: [&str; 5] = [
     "",
     recovery_service_server::SERVICE_NAME,
     relay_service_server::SERVICE_NAME,
     backup_service_server::SERVICE_NAME,
+    undo_service_server::SERVICE_NAME,
 ];
 const MAX_REQUEST_BYTES: usize = 1 << 20;
 const MAX_CALLS_PER_CONNECTION: u32 = 1024;
@@ -144,6 +147,7 @@ fn router(
     };
     let relays = RelayServiceServer::new(service.clone()).max_decoding_message_size(MAX_REQUEST_BYTES);
     let backups = BackupServiceServer::new(service.clone()).max_decoding_message_size(MAX_REQUEST_BYTES);
+    let undo = UndoServiceServer::new(service.clone()).max_decoding_message_size(MAX_REQUEST_BYTES);
     let recovery = RecoveryServiceServer::new(service).max_decoding_message_size(MAX_REQUEST_BYTES);
     let scrape = async move || ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], metrics.render());
     let unknown = async |request: Request| {
@@ -159,6 +163,7 @@ fn router(
         .add_service(GrpcWebLayer::new().layer(recovery))
         .add_service(GrpcWebLayer::new().layer(relays))
         .add_service(GrpcWebLayer::new().layer(backups))
+        .add_service(GrpcWebLayer::new().layer(undo))
         .into_axum_router()
         .route_layer(from_fn_with_state(intake::PerRole::request_bytes(), intake::read_whole))
         .merge(counted(reflection, most_reflections))

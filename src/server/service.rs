@@ -94,7 +94,7 @@ fn too_many_lookups() -> Status {
 }
 
 /// A task holds the parts and the permit, since a stream that nobody reads is never polled and could not time out.
-fn parts<T: Send + 'static>(parts: Vec<T>, permit: OwnedSemaphorePermit) -> Answers<T> {
+pub(super) fn parts<T: Send + 'static>(parts: Vec<T>, permit: OwnedSemaphorePermit) -> Answers<T> {
     let ((sender, receiver), count) = (mpsc::channel(1), parts.len());
     tokio::spawn(async move {
         let _held = permit;

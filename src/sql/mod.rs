@@ -28,7 +28,7 @@ pub use logged::{
 };
 pub use rewrite::rewrite;
 pub use script::Script;
-pub use shown::{ShownKey, ShownTable};
+pub use shown::{ShownColumn, ShownKey, ShownTable};
 
 use crate::model::{Flavor, TableName};
 

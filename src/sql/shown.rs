@@ -27,6 +27,7 @@ enum Element {
 #[derive(Clone)]
 pub struct ShownKey {
     pub name: String,
+    pub columns: Vec<String>,
     pub parent: TableName,
     pub parent_columns: Vec<String>,
     /// It is CASCADE or SET NULL.
@@ -34,6 +35,38 @@ pub struct ShownKey {
     pub on_update: Option<&'static str>,
     /// As ADD takes it.
     pub clause: Vec<u8>,
+}
+
+/// What it takes to show a column's logged values.
+#[derive(Clone, Default)]
+pub struct ShownColumn {
+    pub name: String,
+    pub is_unsigned: bool,
+    pub is_binary: bool,
+    pub is_latin1: bool,
+    /// Of an ENUM or a SET.
+    pub labels: Vec<String>,
+}
+
+fn column(element: &[u8], is_latin1_by_default: bool) -> Option<ShownColumn> {
+    const BINARY: [&str; 9] =
+        ["BINARY", "VARBINARY", "TINYBLOB", "BLOB", "MEDIUMBLOB", "LONGBLOB", "UUID", "INET4", "INET6"];
+    let mut text = Scanner::new(element.starts_with(b"`").then_some(element)?, Syntax::default());
+    let (name, mut labels) = (text.name().ok()?, Vec::new());
+    let mut inside = text.next().next();
+    while text.is_any(&["ENUM", "SET"]) && !inside.at(b')') && !inside.is_over() {
+        let label = inside.bytes().strip_prefix(b"'").and_then(|label| label.strip_suffix(b"'"));
+        labels.extend(label.map(|label| String::from_utf8_lossy(label).replace("''", "'")));
+        inside.advance();
+    }
+    let is_latin1 = has_word(text, &["latin1"]) || is_latin1_by_default && !has_word(text, &["CHARACTER", "JSON"]);
+    Some(ShownColumn {
+        name,
+        is_unsigned: has_word(text, &["UNSIGNED"]),
+        is_binary: text.is_any(&BINARY),
+        is_latin1,
+        labels,
+    })
 }
 
 fn names(text: &mut Scanner<'_>) -> Vec<String> {
@@ -71,6 +104,7 @@ fn element(mut text: Scanner<'_>, schema: &str) -> Option<Element> {
     if !text.eat("FOREIGN KEY") {
         return Some(Element::Check);
     }
+    let columns = names(&mut text);
     text.pass("REFERENCES").ok()?;
     let (parent, parent_columns) = (text.table(schema).ok()?, names(&mut text));
     let mut rule = |event: &str| {
@@ -79,7 +113,15 @@ fn element(mut text: Scanner<'_>, schema: &str) -> Option<Element> {
         rule.flatten().filter(|rule| ["CASCADE", "SET NULL"].contains(rule))
     };
     let (on_delete, on_update) = (rule("ON DELETE"), rule("ON UPDATE"));
-    Some(Element::ForeignKey(ShownKey { name, parent, parent_columns, on_delete, on_update, clause: Vec::new() }))
+    Some(Element::ForeignKey(ShownKey {
+        name,
+        columns,
+        parent,
+        parent_columns,
+        on_delete,
+        on_update,
+        clause: Vec::new(),
+    }))
 }
 
 impl<'a> ShownTable<'a> {
@@ -104,6 +146,12 @@ impl<'a> ShownTable<'a> {
             elements.push((range, element));
         }
         Some(Self { sql, elements })
+    }
+
+    pub fn columns(&self) -> Vec<ShownColumn> {
+        let options = self.elements.last().map_or(self.sql, |(range, _)| &self.sql[range.end..]);
+        let is_latin1 = memchr::memmem::find(options, b" CHARSET=latin1").is_some();
+        self.elements.iter().filter_map(|(range, _)| column(self.sql[range.clone()].trim_ascii(), is_latin1)).collect()
     }
 
     pub fn foreign_keys(&self) -> impl Iterator<Item = &ShownKey> {

@@ -10,7 +10,7 @@ pub mod counter;
 pub mod digest;
 pub mod epoch;
 mod fault;
-mod keys;
+pub mod keys;
 pub mod literal;
 pub mod objects;
 pub mod read;

@@ -117,7 +117,7 @@ fn is_either_passing(column: &Column, cell: Cell<'_>, found: &[u8], zone: &Zone)
 }
 
 /// Servers print one document differently: in spacing, in the order of keys, and in the spelling of numbers.
-fn same_json(a: &[u8], b: &[u8]) -> bool {
+pub fn same_json(a: &[u8], b: &[u8]) -> bool {
     use serde_json::Value as Json;
     fn same(a: &Json, b: &Json) -> bool {
         match (a, b) {

@@ -1,4 +1,4 @@
-// From no backup to a restored server. main.rs protects a source, and reads the target's rows afterwards.
+// From no backup to a restored server, and from a mistake to its undo. main.rs reads the rows afterwards.
 
 export async function backups({ page, open, see, button, state, review, ask }) {
   const link = (name) => page.getByRole("link", { name, exact: true });
@@ -53,4 +53,29 @@ export async function backups({ page, open, see, button, state, review, ask }) {
   await see("This job left the target consistent.");
   await see("SQL to rejoin");
   await review("restore-job");
+}
+
+export async function undo({ page, open, see, button, review, mistake, markup }) {
+  await open("#/changes");
+  await page.getByLabel("Live server").selectOption("prod");
+  await page.getByLabel("Table", { exact: true }).fill("shop.seats");
+  await page.getByLabel("Key").fill("7");
+  await button("Show the row's history").click();
+  await see(markup);
+  await review("row-history");
+
+  await button("Show the timeline").click();
+  await page.locator(".activity .mass").click();
+  await see(`Transaction ${mistake}`);
+  await see("And 200 more.");
+  await button("Preview its undo").click();
+  await see("This is a preview");
+  await see("changed since");
+  await review("undo-preview");
+  await button("Undo").click();
+  await page.getByLabel("to confirm").fill("prod");
+  await button("Undo it").click();
+  await see("UNDO_CONFLICTS");
+  await see("id = 7");
+  await review("undo-job");
 }

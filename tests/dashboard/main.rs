@@ -122,6 +122,23 @@ fn a_protected_server_is_backed_up_drilled_and_restored_to_before_a_mistake() {
 }
 
 #[test]
+fn a_mass_change_is_found_on_the_timeline_previewed_and_undone() {
+    let (mut stage, source) = (Stage::new(), Source::start(Flavour::MariaDb, &[]));
+    let markup = "<img src=x onerror=alert(1)>";
+    source.exec("CREATE DATABASE shop; CREATE TABLE shop.seats (id INT PRIMARY KEY, holder VARCHAR(40))");
+    source.exec("SET sql_log_bin = 0; INSERT INTO shop.seats SELECT seq, 'guest' FROM shop.seq_1_to_300");
+    source.exec("SET sql_log_bin = 1; UPDATE shop.seats SET holder = NULL");
+    let mistake = source.last_gtid();
+    source.exec(&format!(
+        "SET timestamp = UNIX_TIMESTAMP() + 600; UPDATE shop.seats SET holder = '{markup}' WHERE id = 7"
+    ));
+    stage.storage = source.binlog_uri();
+    stage.settings += &format!("[targets.prod]\nuri = '{}'\n", source.uri_with(""));
+    stage.play("undo", json!({ "mistake": mistake, "markup": markup }));
+    assert_eq!(source.lines("SELECT id FROM shop.seats WHERE NOT holder <=> 'guest'"), ["7"]);
+}
+
+#[test]
 fn a_relay_is_started_and_goes_through_every_operation() {
     let (mut stage, source) = (Stage::new(), Source::start(Flavour::MariaDb, &[]));
     source.exec("CREATE DATABASE shop; FLUSH BINARY LOGS; CREATE DATABASE stock");

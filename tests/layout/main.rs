@@ -10,9 +10,9 @@ use regex::Regex;
 #[rustfmt::skip]
 const LAYERS: [(&str, &[&str]); 3] = [
     ("", &[
-        "cli", "server", "api", "daemon", "recover", "distributed", "replay", "relay", "backup", "ledger", "redo",
-        "binlog", "target", "storage", "filter", "sql", "model", "telemetry", "settings", "resources", "retry", "quota",
-        "error", "redact", "uri", "knob", "sync",
+        "cli", "server", "api", "daemon", "recover", "undo", "history", "distributed", "replay", "relay", "backup",
+        "ledger", "redo", "binlog", "target", "storage", "filter", "sql", "model", "telemetry", "settings", "resources",
+        "retry", "quota", "error", "redact", "uri", "knob", "sync",
     ]),
     ("daemon", &[
         "protection", "reconciler", "worker", "operate", "inspect", "jobs", "call", "relays", "cluster", "store",

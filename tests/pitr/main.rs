@@ -21,6 +21,7 @@ mod starts;
 mod statements;
 mod target;
 mod tools;
+mod undo;
 mod values;
 mod verify;
 mod visibility;

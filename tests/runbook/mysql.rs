@@ -9,7 +9,7 @@ use crate::{blocks, redoubt, shell};
 pub const HEADING: &str = "## A table was dropped";
 
 #[test]
-fn a_dropped_table_is_brought_back_and_then_the_whole_primary() {
+fn a_dropped_table_is_brought_back_an_update_undone_and_then_the_whole_primary_restored() {
     let ([primary, successor], dir) = ([(); 2].map(|()| Source::start(Flavour::MariaDb, &[])), scratch_dir());
     let relay = redoubt().command(["relay", "--source-uri", &primary.source_uri()]);
     let _relay = relay.arg("--dir").arg(dir.path()).spawn();
@@ -38,7 +38,8 @@ fn a_dropped_table_is_brought_back_and_then_the_whole_primary() {
         ("0-1-4711", culprit.clone()),
     ];
     let page = std::fs::read_to_string("docs/runbook.md").unwrap();
-    let [find, rescue, rename, look, restore, seal] = blocks(page.split_once(HEADING).unwrap().1, &places);
+    let [find, rescue, rename, history, preview, undo, look, restore, seal] =
+        blocks(page.split_once(HEADING).unwrap().1, &places);
     let run = |block: &str| shell(dir.path(), "mariadb", block);
     let wait_for_relay = || {
         let meta = || redoubt().command(["meta", "--storage", &storage]).run();
@@ -53,7 +54,16 @@ fn a_dropped_table_is_brought_back_and_then_the_whole_primary() {
     run(&rename).assert_success();
     primary.dump(&["shop"]).assert_same_as(&expected);
 
-    primary.exec("INSERT INTO shop.orders VALUES (4, 'new', NULL)");
+    primary.exec("UPDATE shop.orders SET state = 'lost'");
+    let mistake = primary.last_gtid();
+    primary.exec("UPDATE shop.orders SET note = 'later' WHERE id = 1");
+    wait_for_relay();
+    assert!(run(&history).assert_success().mentions(&format!("{mistake}  update  shop.orders  id = 1")));
+    for block in [preview, undo] {
+        run(&block.replace("0-1-57", &mistake)).assert_success();
+    }
+    assert_eq!(primary.lines("SELECT * FROM shop.orders ORDER BY id"), ["1\tshipped\tlater", "3\tnew\té"]);
+
     wait_for_relay();
     for block in [look, restore, seal] {
         run(&block).assert_success();

@@ -1,6 +1,7 @@
 //! Reads a live server: what it defines, one snapshot on several connections, and the rows in it.
 
 mod definitions;
+pub mod exact;
 mod privileges;
 mod rows;
 mod snapshot;
@@ -8,7 +9,7 @@ mod snapshot;
 pub use definitions::{accounts, identity};
 pub use privileges::check_privileges;
 pub use rows::{DdlWatch, Ranges, read_range};
-pub use snapshot::Snapshot;
+pub use snapshot::{Snapshot, unlogged};
 
 use crate::error::{Code, Error};
 use crate::target::Fault;

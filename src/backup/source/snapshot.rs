@@ -14,7 +14,7 @@ use crate::backup::manifest::{BinlogPosition, Definitions, Nature};
 use crate::error::Error;
 use crate::model::Flavor;
 use crate::target::objects::GlobalGrants;
-use crate::target::{Connection, Fault, Session};
+use crate::target::{Connection, Fault, Row, Session};
 
 const QUICK: Duration = Duration::from_millis(250);
 const LONGEST_HOLD: Duration = Duration::from_secs(2);
@@ -78,6 +78,10 @@ impl Snapshot {
             }
             let (position, taken) = begin(&mut readers, target.version).await?;
             let during = if is_quick { Some(Definitions::read(&mut readers[0]).await?) } else { None };
+            // A lock on tables does not stop a CREATE USER, say.
+            if self::position(&mut readers[0], target.version).await? != position {
+                return Err(unsettled("a DDL ran while the definitions were read"));
+            }
             locker.execute(unlock).await?;
             Ok::<_, Fault>((position, taken, during))
         };
@@ -168,15 +172,30 @@ async fn begin(readers: &mut [Connection], version: [u32; 3]) -> Result<(BinlogP
     Ok((before, Timestamp::from_microsecond(now as i64).map_err(Error::internal)?))
 }
 
-async fn position(connection: &mut Connection, version: [u32; 3]) -> Result<BinlogPosition, Fault> {
-    let (status, gtids) = match connection.flavor {
-        Flavor::MariaDb => ("SHOW MASTER STATUS", "@@gtid_binlog_pos"),
-        _ => {
-            let status = if version >= [8, 2, 0] { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" };
-            (status, "IF(@@gtid_mode = 'ON', @@global.gtid_executed, '')")
-        }
+async fn status(connection: &mut Connection, version: [u32; 3]) -> Result<Row, Fault> {
+    let is_renamed = connection.flavor == Flavor::MySql && version >= [8, 2, 0];
+    connection.row(if is_renamed { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" }).await
+}
+
+/// A line for "Not checked" if the server keeps some schemas out of its binlog.
+pub async fn unlogged(connection: &mut Connection, version: [u32; 3]) -> Result<Option<String>, Fault> {
+    let row = status(connection, version).await?;
+    let schemas = match (&*row.text(2), &*row.text(3)) {
+        ("", "") => return Ok(None),
+        ("", ignored) => ignored.to_owned(),
+        (only, _) => format!("schemas other than {only}"),
     };
-    let place = connection.row(status).await?;
+    Ok(Some(format!(
+        "what changes in {schemas} after the backup: the source keeps that out of its binlog, so a restore lacks it"
+    )))
+}
+
+async fn position(connection: &mut Connection, version: [u32; 3]) -> Result<BinlogPosition, Fault> {
+    let gtids = match connection.flavor {
+        Flavor::MariaDb => "@@gtid_binlog_pos",
+        _ => "IF(@@gtid_mode = 'ON', @@global.gtid_executed, '')",
+    };
+    let place = status(connection, version).await?;
     let gtids = connection.row(format!("SELECT {gtids}")).await?.text(0).parse();
     let gtids = gtids.map_err(|_| Error::internal("the source's GTID set does not parse"))?;
     Ok(BinlogPosition { file: place.text(0).into(), offset: place.number(1).unwrap_or(0), gtids })

@@ -71,6 +71,7 @@ impl Decoder {
     pub fn begin(&mut self, header: &Header, body: &[u8], sink: &mut dyn TransactionSink) -> Result<()> {
         let query = query::parse(&self.format, header, body, Preamble::default(), &mut self.inflater)?;
         sink.begin(&query.context);
+        sink.session(query.thread);
         Ok(())
     }
 

@@ -126,7 +126,8 @@ impl<'a> RowsEvent<'a> {
 enum Slot<'a> {
     Absent,
     Null,
-    Value(Form, &'a [u8]),
+    /// Its bytes, and those again with the length that goes before them.
+    Value(Form, &'a [u8], &'a [u8]),
     JsonChanges(&'a [u8]),
 }
 
@@ -156,11 +157,12 @@ impl<'a> Source<'a> {
             } else if bit(nulls, present) {
                 Slot::Null
             } else {
+                let rest = fields.0;
                 let bytes = codec.extent.take(fields).ok_or_else(|| self.error(index, Fault::Malformed))?;
                 if is_document && bit(changed, documents) {
                     Slot::JsonChanges(bytes)
                 } else {
-                    Slot::Value(codec.form, bytes)
+                    Slot::Value(codec.form, bytes, &rest[..rest.len() - fields.0.len()])
                 }
             };
             present += usize::from(!matches!(slot, Slot::Absent));
@@ -216,7 +218,7 @@ impl<'a> Source<'a> {
                 let read = self.image(&mut fields, columns, has_options, |index, slot| {
                     let sound = match slot {
                         Slot::Null => self.table.shape.columns[index].nullable,
-                        Slot::Value(form, bytes) if form.is_old_time() => form.print(bytes, &mut text).is_some(),
+                        Slot::Value(form, bytes, _) if form.is_old_time() => form.print(bytes, &mut text).is_some(),
                         _ => true,
                     };
                     if sound { Ok(()) } else { Err(Fault::Malformed) }
@@ -246,7 +248,7 @@ impl<'a> Source<'a> {
                 image.push(match slot {
                     Slot::Absent => Cell::Unknown,
                     Slot::Null => Cell::Null,
-                    Slot::Value(form, bytes) => form.cell(bytes, hint, buffers)?,
+                    Slot::Value(form, bytes, _) => form.cell(bytes, hint, buffers)?,
                     Slot::JsonChanges(bytes) => json_diff::cell(bytes, &mut buffers.text)?,
                 });
             }
@@ -311,6 +313,26 @@ impl Rows for TableRows<'_> {
             count += 1;
         }
         Ok(count)
+    }
+
+    fn raw_images(&self) -> Result<Vec<Image>> {
+        self.source.check()?;
+        let (mut fields, mut images) = (Fields(self.source.event.data), Vec::new());
+        while !fields.0.is_empty() {
+            for (columns, has_options) in self.source.images() {
+                let mut image = Image::default();
+                self.source.image(&mut fields, columns, has_options, |_, slot| {
+                    image.push(match slot {
+                        Slot::Absent | Slot::JsonChanges(_) => Cell::Unknown,
+                        Slot::Null => Cell::Null,
+                        Slot::Value(_, _, raw) => Cell::Bytes(raw),
+                    });
+                    check_size(image.bytes())
+                })?;
+                images.push(image);
+            }
+        }
+        Ok(images)
     }
 
     fn event(&self) -> RowEvent<'_> {

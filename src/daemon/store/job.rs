@@ -126,6 +126,7 @@ impl Job {
             (JobKind::Apply | JobKind::Restore, State::Succeeded) => return None,
             (JobKind::Backup, _) => "is a backup",
             (JobKind::Drill, _) => "is a drill",
+            (JobKind::UndoPreview | JobKind::Undo, _) => "is an undo",
             (JobKind::Apply | JobKind::Restore, _) => "has not succeeded",
             (JobKind::DryRun, _) => "is a dry run",
             (JobKind::Verify, _) => "is a verification",

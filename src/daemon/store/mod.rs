@@ -31,7 +31,7 @@ use sqlx::{ConnectOptions, SqlSafeStr};
 use vault::Vault;
 
 use crate::error::{Code, Error, Result};
-use crate::model::report::Report;
+use crate::model::report::{Report, UndoReport};
 use crate::model::snapshot::{Snapshot, TargetState};
 use crate::settings::Settings;
 
@@ -141,6 +141,12 @@ fn brief(report: &Report) -> Result<String> {
         warnings: start(&report.warnings),
         phases: report.phases.clone(),
         binlog: report.binlog.clone(),
+        undo: report.undo.as_ref().map(|undo| UndoReport {
+            tables: start(&undo.tables),
+            conflicts: start(&undo.conflicts),
+            samples: start(&undo.samples),
+            ..*undo
+        }),
         ..*report
     }))
 }

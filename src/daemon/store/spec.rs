@@ -52,7 +52,9 @@ impl Spec {
             JobKind::Apply => {}
             JobKind::DryRun => value["dry_run"] = json!(true),
             JobKind::Verify => value["verify_only"] = json!(true),
-            JobKind::Backup | JobKind::Restore | JobKind::Drill => value["kind"] = json!(kind),
+            JobKind::Backup | JobKind::Restore | JobKind::Drill | JobKind::UndoPreview | JobKind::Undo => {
+                value["kind"] = json!(kind)
+            }
         }
         value["storage"] = json!(storage);
         value["sink_uri"] = json!(sink_uri);

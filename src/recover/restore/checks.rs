@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::plan::Continuation;
 use super::{Backup, Restore, into};
-use crate::backup::manifest::Manifest;
+use crate::backup::manifest::{Manifest, Nature};
 use crate::backup::source;
 use crate::error::{Code, Error, Remedy, Result};
 use crate::ledger::Stored;
-use crate::ledger::restore::{Record, Stage};
+use crate::ledger::restore::{DRILL, Record, Stage};
 use crate::model::overrides::Guard;
 use crate::model::{Flavor, GtidSet, TableName};
 use crate::replay::binlog::OUR_SERVER_ID;
@@ -22,7 +22,8 @@ use crate::target::{Session, catalog};
 
 const DOING: &str = "checking the target";
 const PROGRAMS: &str = "SELECT ROUTINE_SCHEMA, ROUTINE_NAME FROM information_schema.ROUTINES; \
-                        SELECT EVENT_SCHEMA, EVENT_NAME FROM information_schema.EVENTS";
+                        SELECT EVENT_SCHEMA, EVENT_NAME FROM information_schema.EVENTS; \
+                        SELECT TRIGGER_SCHEMA, TRIGGER_NAME FROM information_schema.TRIGGERS";
 /// They change what the application's statements do.
 const COMPARED_SETTINGS: [&str; 4] = ["collation_server", "lower_case_table_names", "sql_mode", "time_zone"];
 
@@ -78,6 +79,20 @@ pub async fn before_writing(
     };
     record.made.extend(made);
     into::check(restore, continuation, &mut findings);
+    if let Backup::Own(selected) = backup {
+        let own = selected.manifest.definitions.accounts.iter().map(|account| account.identity());
+        let named = own.chain(survey.accounts.iter().flat_map(|(_, named)| named.clone()));
+        record.accounts.extend(named.filter(|account| job.options.accounts && !record.kept_accounts.contains(account)));
+        let mut hollow = selected.tables.iter().filter(|placed| selected.table(placed).nature == Nature::Hollow);
+        if let Some(placed) = hollow.next().filter(|_| job.options.into.is_some()) {
+            let name = &selected.table(placed).name;
+            let cause = format!("{name} has its rows in other tables or on another server, so it has no copy");
+            findings.refuse(
+                Error::new(Code::BackupUnusable, cause, "Restore the tables that hold its rows.")
+                    .with_remedy(name.left_out()),
+            );
+        }
+    }
     let has_events = survey.has_events
         || matches!(backup, Backup::Own(selected) if selected.has_events())
         || matches!(backup, Backup::Dump(dump) if dump.has_events);
@@ -124,10 +139,7 @@ pub async fn before_writing(
 
 /// What a restore that has been dropped again found on the target is still all that is not ours.
 async fn first_record(restore: &Restore<'_>, session: &mut Session) -> Result<Record> {
-    let tables = restore.found.names.iter().filter(|name| !name.is_schema());
-    let kept_schemas = tables.map(|name| name.schema.clone()).collect();
-    let mut kept_accounts =
-        restore.found.earlier.as_ref().map(|earlier| earlier.kept_accounts.clone()).unwrap_or_default();
+    let Record { mut kept_accounts, accounts, .. } = restore.found.earlier.clone().unwrap_or_default();
     let own = session.row(DOING, "SELECT CURRENT_USER()").await?;
     if kept_accounts.is_empty() {
         let listed =
@@ -135,7 +147,7 @@ async fn first_record(restore: &Restore<'_>, session: &mut Session) -> Result<Re
         kept_accounts.extend(listed.iter().map(|row| (row.text(0).into(), row.text(1).into())));
     }
     kept_accounts.extend(own.text(0).rsplit_once('@').map(|(user, host)| (user.into(), host.into())));
-    Ok(Record { kept_schemas, kept_accounts, ..Record::default() })
+    Ok(Record { accounts, kept_accounts, ..Record::default() })
 }
 
 async fn check_empty(
@@ -153,11 +165,16 @@ async fn check_empty(
         let error = Error::invalid("filter", "it selects no table of the backup, and none that the log creates");
         findings.refuse(error.with_next_step("Look up the log's tables.").with_remedy(Remedy::inspect()));
     }
-    let mut clashes =
-        Vec::from_iter(made.intersection(names).filter(|name| !name.is_schema()).map(TableName::to_string));
+    // The log may drop a schema, and a drill drops all that it has used.
+    let is_doomed = |name: &TableName| {
+        continuation.survey.dropped_schemas.contains(&name.schema) && job.filter.selects(name)
+            || job.log == DRILL && made.contains(&TableName::of_schema(&name.schema))
+    };
+    let clashes = names.iter().filter(|name| !name.is_schema() && (made.contains(name) || is_doomed(name)));
+    let mut clashes = Vec::from_iter(clashes.map(TableName::to_string));
     let own_programs = session.rows(DOING, PROGRAMS).await?;
     let own_programs = own_programs.iter().map(|row| TableName::new(row.text(0), row.text(1)));
-    clashes.extend(own_programs.filter(|name| programs.contains(name)).map(|name| name.to_string()));
+    clashes.extend(own_programs.filter(|name| programs.contains(name) || is_doomed(name)).map(|name| name.to_string()));
     if !clashes.is_empty() {
         let cause = format!("the target already has {}", verify::listed(&clashes));
         let error = Error::new(

@@ -18,7 +18,6 @@ use crate::ledger::restore::{self, Record};
 use crate::model::binlog::Query;
 use crate::model::report::BackupSummary;
 use crate::model::{TableName, quote};
-use crate::replay::binlog::LogSurvey;
 use crate::replay::job::Job;
 use crate::replay::progress::Progress;
 use crate::sql::ShownTable;
@@ -31,6 +30,7 @@ const EXISTS: [u16; 6] = [1050, 1304, 1359, 1396, 1537, 1813];
 /// A schema, a column, a table, a routine or what a view uses is not there.
 const ABSENT: [u16; 5] = [1049, 1054, 1146, 1305, 1356];
 const UNSAFE_FUNCTION: u16 = 1418;
+const NO_SUCH_DEFINER: u16 = 1449;
 
 pub struct Selected {
     pub catalogue: Catalogue,
@@ -88,9 +88,18 @@ impl Selected {
         for (number, table) in
             definitions.tables.iter().enumerate().filter(|(_, table)| is_needed(&table.name) || is_drawn_from(table))
         {
-            let create = prefix
+            let mut create = prefix
                 .query(&Query { sql: table.create.0.clone(), schema: table.name.schema.clone(), ..Query::default() })
                 .sql;
+            // A copy goes on drawing from the live sequence.
+            let sequences =
+                definitions.tables.iter().filter(|other| other.nature == Nature::Sequence && !prefix.text().is_empty());
+            for sequence in sequences.filter(|_| table.nature != Nature::Sequence) {
+                let copy = prefix.name(&sequence.name).quoted();
+                while let Some(at) = memchr::memmem::find(&create, copy.as_bytes()) {
+                    create.splice(at..at + copy.len(), sequence.name.quoted().bytes());
+                }
+            }
             let can_wait = table.nature == Nature::Transactional
                 && !table.is_versioned
                 && table.rows() >= FEWEST_ROWS_TO_SORT
@@ -141,9 +150,9 @@ impl Selected {
         views.chain(self.tables.iter().map(|table| table.name.clone())).map(|name| self.spelling.of(&name)).collect()
     }
 
-    /// Of the routines and events.
+    /// Of the routines, triggers and events.
     pub fn program_names(&self) -> BTreeSet<TableName> {
-        let programs = self.programs().filter(|program| !["VIEW", "TRIGGER"].contains(&&*program.kind));
+        let programs = self.programs().filter(|program| program.kind != "VIEW");
         programs.map(|program| self.prefix.name(&program.name)).collect()
     }
 
@@ -195,14 +204,9 @@ impl Selected {
         Ok(())
     }
 
-    /// Accounts come first, since programs belong to them, and their grants last, since those name programs.
-    pub async fn create_programs(
-        &self,
-        survey: &LogSurvey,
-        record: &mut Record,
-        job: &Job,
-        slot: &mut Slot,
-    ) -> Result<()> {
+    /// Accounts come first, since programs belong to them. Grants come both before, since a view needs its definer's, and
+    /// after, since some name programs.
+    pub async fn create_programs(&self, record: &mut Record, job: &Job, slot: &mut Slot) -> Result<()> {
         let (definitions, connection) = (&self.manifest.definitions, prepared(slot).await?);
         let accounts = definitions
             .accounts
@@ -213,12 +217,7 @@ impl Selected {
             failed(fault, format_args!("restoring the account {name}")).with_remedy(without_accounts())
         };
         if job.options.accounts {
-            let named = accounts
-                .iter()
-                .map(|account| account.identity())
-                .chain(survey.accounts.iter().flat_map(|(_, named)| named.clone()));
-            let named = named.filter(|account| !record.kept_accounts.contains(account)).collect();
-            drop_accounts(&named, connection)
+            drop_accounts(&record.accounts, connection)
                 .await
                 .map_err(|fault| failed(fault, "dropping the accounts of an earlier try"))?;
         } else if !job.options.is_filtered() {
@@ -226,6 +225,16 @@ impl Selected {
         }
         for account in accounts.iter().filter(|account| !account.create.0.is_empty()) {
             connection.execute(&account.create.0).await.map_err(|fault| of_accounts(fault, &account.quoted()))?;
+        }
+        let grants = Vec::from_iter(
+            accounts.iter().flat_map(|account| account.grants.iter().map(move |grant| (account, grant))),
+        );
+        for (_, grant) in &grants {
+            // Its turn comes again.
+            connection.execute(&grant.0).await.map(drop).or_else(|fault| match fault.is_transient() {
+                true => Err(failed(fault, "restoring the grants")),
+                false => Ok(()),
+            })?;
         }
         for program in self.programs() {
             let name = self.prefix.name(&program.name);
@@ -236,7 +245,7 @@ impl Selected {
                 Err(fault)
                     if program.kind == "VIEW"
                         && job.options.is_filtered()
-                        && fault.code().is_some_and(|code| ABSENT.contains(&code)) =>
+                        && fault.code().is_some_and(|code| ABSENT.contains(&code) || code == NO_SUCH_DEFINER) =>
                 {
                     job.progress.skipped(format!("the view {name}, which uses what the filter leaves out"));
                     record.left_out.insert(self.spelling.of(&name));
@@ -248,9 +257,6 @@ impl Selected {
         }
         slot.close().await;
         let connection = prepared(slot).await?;
-        let grants = Vec::from_iter(
-            accounts.iter().flat_map(|account| account.grants.iter().map(move |grant| (account, grant))),
-        );
         for (account, grant) in grants {
             match connection.execute(&grant.0).await {
                 // A grant outlives its table.
@@ -310,7 +316,7 @@ async fn unless_there(connection: &mut Connection, sql: &[u8]) -> Result<(), Fau
 }
 
 /// An earlier restore, whose tables have been dropped since, has left its accounts as they were at its own stop point.
-async fn drop_accounts(named: &HashSet<(String, String)>, connection: &mut Connection) -> Result<(), Fault> {
+pub async fn drop_accounts(named: &BTreeSet<(String, String)>, connection: &mut Connection) -> Result<(), Fault> {
     for account in crate::backup::source::accounts(connection).await? {
         if named.contains(&account.identity()) && !account.create.0.is_empty() {
             let kind = if account.host.is_some() { "USER" } else { "ROLE" };

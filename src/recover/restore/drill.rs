@@ -6,9 +6,11 @@ use std::time::Instant;
 
 use jiff::Timestamp;
 
+use super::define::drop_accounts;
 use super::{anchors, scope};
 use crate::backup::catalogue::{Catalogue, Drill};
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Result};
+use crate::filter::is_system_schema;
 use crate::ledger::{bookmark, restore};
 use crate::model::options::JobKind;
 use crate::model::snapshot::{Phase, TargetState};
@@ -58,22 +60,15 @@ async fn clear(attempt: &Attempt<'_>) -> Result<()> {
     let mut findings = job.findings();
     check_ledger(&stored, &mut session, &mut findings).await?;
     findings.conclude()?;
-    // The schemas first, which takes most tables with them.
-    let (schemas, tables): (Vec<_>, Vec<_>) = record.made.iter().partition(|name| name.is_schema());
-    let schemas = schemas.into_iter().filter(|name| !record.kept_schemas.contains(&name.schema));
-    let mut statements = Vec::from_iter(schemas.map(|name| format!("DROP DATABASE IF EXISTS {}", name.quoted())));
-    for name in tables.into_iter().filter(|name| record.kept_schemas.contains(&name.schema)) {
-        statements.extend(["VIEW", "TABLE"].map(|kind| format!("DROP {kind} IF EXISTS {}", name.quoted())));
+    for schema in record.made.iter().filter(|name| name.is_schema() && !is_system_schema(&name.schema)) {
+        session.rows(DOING, format!("DROP DATABASE IF EXISTS {}", schema.quoted())).await?;
     }
-    for sql in statements {
-        match session.try_rows(DOING, sql).await? {
-            // It is of the other kind.
-            Err(fault) if !matches!(fault.code(), Some(1347 | 1965)) => {
-                return Err::<(), Error>(fault.into_error(DOING));
-            }
-            _ => {}
-        }
-    }
+    let accounts = std::sync::Arc::new(record.accounts);
+    let dropping = session.attempt(DOING, |connection| {
+        let accounts = accounts.clone();
+        Box::pin(async move { drop_accounts(&accounts, connection).await })
+    });
+    dropping.await?;
     session.rows(DOING, [restore::forget(&bookmark), restore::forget(restore::DRILL)].concat().join("; ")).await?;
     session.close().await;
     Ok(())

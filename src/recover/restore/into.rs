@@ -18,6 +18,7 @@ use crate::ledger::restore::{self, Record, Stage};
 use crate::model::options::Options;
 use crate::model::snapshot::TargetState;
 use crate::model::{Position, TableName, quote};
+use crate::redact;
 use crate::replay::job::Findings;
 use crate::replay::run::{Ending, Run};
 use crate::sql::{ShownKey, ShownTable};
@@ -182,6 +183,20 @@ pub async fn finish(restore: &Restore<'_>, mut record: Record, session: &mut Ses
         job.progress.not_checked("that nobody has changed the tables since".to_owned());
     } else if run.supervise(claim_and_move(restore, &run, &mut record, session)).await? == Ending::Overtaken {
         return Ok(Ending::Overtaken);
+    }
+    // A trigger's literals can be secrets, and a daemon stores its reports.
+    for line in record
+        .follow_up
+        .iter_mut()
+        .filter(|line| !job.options.show_rows && line.ends_with(";;") && !line.starts_with("DELIMITER"))
+    {
+        let shown = redact::sql(line.as_bytes(), usize::MAX);
+        if shown.contains("***") {
+            *line = format!(
+                "-- Run the restore again with show_rows for this trigger's literals: {}",
+                shown.replace(char::is_control, " ")
+            );
+        }
     }
     job.progress.edit(|report| {
         (report.target_state, report.follow_up) = (TargetState::Consistent, record.follow_up);

@@ -18,10 +18,10 @@ use crate::model::Tso;
 use crate::model::report::TableReport;
 use crate::model::snapshot::Phase;
 use crate::quota::MIB;
-use crate::recover::pace::Pace;
 use crate::replay::job::{Findings, Job};
 use crate::replay::progress::{Stride, TableState};
 use crate::replay::run::Run;
+use crate::resources::pace::Pace;
 use crate::sync::lock;
 use crate::target::{Connection, Fault, Session, Target};
 

@@ -71,7 +71,9 @@ pub async fn restore(attempt: &Attempt<'_>) -> Result<Ending> {
     let Attempt { request, context, resources, .. } = *attempt;
     let is_drill = request.kind == JobKind::Drill;
     let is_copy = is_drill || request.options.is_filtered();
-    let accounts = !is_copy && !request.options.skip_accounts && request.options.from_backup.is_none();
+    // A drill needs them too, as the definers of views and triggers.
+    let accounts =
+        !request.options.is_filtered() && !request.options.skip_accounts && request.options.from_backup.is_none();
     let options = Options { accounts, verify: request.options.verify || is_drill, ..request.options.clone() };
     let (log, bookmark) =
         (if is_drill { restore::DRILL.to_owned() } else { restore::name(&options) }, bookmark::name(&options));
@@ -273,14 +275,19 @@ impl Restore<'_> {
         if selected.has_events() || continuation.survey.has_events {
             checks::pause_events(session).await?;
         }
-        selected.create_programs(&continuation.survey, record, job, slot).await
+        selected.create_programs(record, job, slot).await
     }
 
     async fn replay(&self, continuation: &Continuation, record: &Record) -> Result<Ending> {
         let Attempt { request, context, resources, .. } = *self.attempt;
         let mut options = Options { from: Some(continuation.start.clone()), ..self.job.options.clone() };
         for (number, accounts) in &continuation.survey.accounts {
-            if let Some((user, host)) = accounts.iter().find(|account| record.kept_accounts.contains(account)) {
+            let is_kept = |account: &&(String, String)| record.kept_accounts.contains(account);
+            if let Some((user, host)) = accounts.iter().find(is_kept) {
+                if !accounts.iter().all(|account| is_kept(&account)) {
+                    context.progress.warn(format!("the log changes the account {user}@{host}, which the target had before, together with others; that is replayed"));
+                    continue;
+                }
                 context
                     .progress
                     .skipped(format!("the log's changes to the account {user}@{host}, which the target had before"));

@@ -105,6 +105,8 @@ impl Planner<'_> {
             };
             match error.code {
                 Code::BackupDamaged => damage.push(error),
+                // An older backup is before the creation of a temporary table that was open during this one.
+                Code::BackupUnusable if error.field.as_deref() == Some("backup") => damage.push(error),
                 _ if error.code.class() == Class::Retryable => return Err(error),
                 // The newest backup that the stop point does not precede knows best what is wrong.
                 _ if has_stop_point => refusal = refusal.filter(|newer| !is_about_stop(newer)).or(Some(error)),
@@ -191,8 +193,10 @@ impl Planner<'_> {
         let (start, point) = (manifest.start(), manifest.point());
         let log = match &self.holdings.log {
             Some(log) => {
-                let (log, start) = (log.clone(), start.clone());
-                self.resources.blocking(move || Ok((!is_past(&start, &log)).then_some(log))).await?
+                let (log, start, source, gtids) =
+                    (log.clone(), start.clone(), manifest.source.clone(), point.gtids.clone());
+                let is_ahead = move |log: &binlog::Log| is_past(&start, log) && source.may_continue(&gtids, log);
+                self.resources.blocking(move || Ok((!is_ahead(&log)).then_some(log))).await?
             }
             None if self.holdings.has_index && self.options.until.is_none() => {
                 let cause = "a relay has written to the storage, and none of its binlogs is there";

@@ -32,7 +32,7 @@ const WRITERS: u32 = 4;
 
 /// The first words of a statement, also inside a comment for some versions.
 static OPENING: LazyLock<Regex> = LazyLock::new(|| {
-    let pattern = r"(?i-u)^\s*(?:/\*M?!\d+\s*)?(?:(?P<rows>INSERT|REPLACE)\b|(?P<load>LOAD)\b|USE\s+(?:`(?P<schema>(?:[^`]|``)+)`|(?P<word>\w+))|(?P<unwanted>SET\s+(?:@@)?GLOBAL|SET\s+\S*SQL_LOG_BIN|SET\s+@MYSQLDUMP_TEMP_LOG_BIN|CHANGE|STOP|START|RESET|LOCK|UNLOCK|FLUSH|COMMIT|PREPARE|EXECUTE|DROP\s+PREPARE|DEALLOCATE|DROP\s+DATABASE|SET\s+(?:@@)?AUTOCOMMIT|SET\s+(?:@@)?UNIQUE_CHECKS)\b|(?P<setting>SET\s+(?:@|NAMES|SESSION|[a-z_]+\s*=)))";
+    let pattern = r"(?i-u)^\s*(?:/\*M?!\d+\s*)?(?:(?P<rows>INSERT|REPLACE)\b|(?P<load>LOAD)\b|USE\s+(?:`(?P<schema>(?:[^`]|``)+)`|(?P<word>\w+))|(?P<unwanted>SET\s+(?:@@)?GLOBAL|SET\s+\S*SQL_LOG_BIN|SET\s+@MYSQLDUMP_TEMP_LOG_BIN|CHANGE|STOP|START|RESET|LOCK|UNLOCK|FLUSH|COMMIT|PREPARE|EXECUTE|DROP\s+PREPARE|DEALLOCATE|DROP\s+DATABASE|SET\s+(?:@@|@OLD_)?AUTOCOMMIT|SET\s+(?:@@)?UNIQUE_CHECKS)\b|(?P<setting>SET\s+(?:@|NAMES|SESSION|[a-z_]+\s*=)))";
     Regex::new(pattern).expect("a valid pattern")
 });
 

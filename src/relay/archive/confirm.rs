@@ -15,6 +15,7 @@ use super::{Archive, Marker, location};
 use crate::error::{Code, Error, Result};
 use crate::quota::KIB;
 use crate::relay::directory::{Directory, Key, Stored, blocking};
+use crate::relay::{backups, purge};
 use crate::retry::Retry;
 use crate::storage::Storage;
 
@@ -50,11 +51,32 @@ struct Answer {
     held: Result<usize, String>,
 }
 
-/// How many of `files`, from the first on, the archive holds. Its newest file never counts: the next run compares it.
-pub async fn held(storage: &Storage, directory: &Directory, files: &[Stored], form: Form) -> Result<usize> {
-    let contents = Contents::list(storage).await?;
+/// The first local file that the archive has to hold, if some are past its retention and none of its backups needs them.
+pub async fn owed_from(storage: &Storage, directory: &Directory, keep: Option<Duration>) -> Result<Option<Key>> {
+    let own = directory.clone();
+    let first_kept = blocking(move || {
+        let listing = own.list()?;
+        Ok(Some(purge::expired(&own, &listing, keep))
+            .filter(|count| *count > 0)
+            .and_then(|count| Some(listing.files.get(count)?.key.clone())))
+    });
+    let Some(first_kept) = first_kept.await? else { return Ok(None) };
+    let needed = backups::in_storage(storage, &Default::default(), &CancellationToken::new()).await?;
+    Ok(Some(needed.map_or(first_kept.clone(), |needed| needed.from.min(first_kept))))
+}
+
+/// How many of `files`, from the first on, the archive holds or is not owed. Its newest file never counts: the next run
+/// compares it.
+pub async fn held(
+    storage: &Storage,
+    directory: &Directory,
+    files: &[Stored],
+    form: Form,
+    keep: Option<Duration>,
+) -> Result<usize> {
+    let (contents, owed_from) = (Contents::list(storage).await?, owed_from(storage, directory, keep).await?);
     let newest = contents.end().map(|(key, _)| key);
-    for (count, file) in files.iter().enumerate() {
+    for (count, file) in files.iter().enumerate().filter(|(_, file)| Some(&file.key) >= owed_from.as_ref()) {
         let is_waiting = contents
             .files
             .get(&file.key)
@@ -94,7 +116,7 @@ pub async fn held_by_marked(marker: &Marker, directory: &Directory, files: &[Sto
         return ask_relay(marker, directory, files).await;
     }
     let storage = open(&marker.location.as_str().into(), &CancellationToken::new()).await?;
-    held(&storage, directory, files, Form::Any).await
+    held(&storage, directory, files, Form::Any, marker.keep).await
 }
 
 async fn ask_relay(marker: &Marker, directory: &Directory, files: &[Stored]) -> Result<usize> {
@@ -125,7 +147,8 @@ impl Archive {
     /// As `held`. What the archive turns out to lack is uploaded again.
     pub async fn held(&self, files: &[Stored], form: Form) -> Result<usize> {
         let storage = self.storage(PATIENCE, &self.relay.handle.cancel).await?;
-        let count = held(&storage, &self.relay.directory, files, form).await?;
+        let count =
+            held(&storage, &self.relay.directory, files, form, self.relay.settings.retention.keep_archived).await?;
         if count < files.len() {
             self.is_doubted.store(true, Relaxed);
         }

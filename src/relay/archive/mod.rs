@@ -24,7 +24,7 @@ use upload::Session;
 
 use super::directory::{Directory, Key, Listing, blocking};
 use super::run::Relay;
-use super::{ArchivePlace, ArchiveStatus, DEFAULT_ARCHIVE_LAG, Handle, purge};
+use super::{ArchivePlace, ArchiveStatus, DEFAULT_ARCHIVE_LAG, Handle};
 use crate::error::{Class, Code, Error, Remedy, Result};
 use crate::retry::{Faults, Retry};
 use crate::storage::{Location, Storage};
@@ -84,15 +84,12 @@ pub async fn archive_at(uri: SecretString, dir: &Path) -> Result<ArchivePlace> {
 /// Whether an archive holds every byte of the log in `dir` that it is meant to keep.
 pub async fn is_archived(dir: &Path, archive: &ArchivePlace, cancel: &CancellationToken) -> Result<bool> {
     let directory = Directory::at(dir);
-    let (own, keep) = (directory.clone(), archive.keep);
-    let owed = blocking(move || {
-        let mut listing = own.list()?;
-        let expired = purge::expired(&own, &listing, keep);
-        Ok(listing.files.split_off(expired))
-    });
-    let storage = confirm::open(&archive.uri, cancel).await?;
-    let contents = contents::Contents::list(&storage).await?;
-    for file in owed.await? {
+    let (own, storage) = (directory.clone(), confirm::open(&archive.uri, cancel).await?);
+    let (contents, owed_from) =
+        (contents::Contents::list(&storage).await?, confirm::owed_from(&storage, &directory, archive.keep).await?);
+    for file in
+        blocking(move || own.list()).await?.files.into_iter().filter(|file| Some(&file.key) >= owed_from.as_ref())
+    {
         if !confirm::holds(&storage, &contents, &directory, &file).await? {
             return Ok(false);
         }

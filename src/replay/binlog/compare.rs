@@ -5,7 +5,7 @@
 
 mod cascades;
 mod claims;
-mod columns;
+pub mod columns;
 mod history;
 mod reader;
 mod replayed;

@@ -34,9 +34,11 @@ mod writer;
 
 use std::sync::Arc;
 
+pub use compare::columns::{Columns, Fate};
 pub use driver::replay;
 pub use gtid_state::OUR_SERVER_ID;
 pub use origin::has_inherited_ledger;
+pub use reading::{hint, key_of};
 pub use survey::{Base, LogSurvey, survey};
 
 use super::job::Job;

@@ -116,7 +116,7 @@ impl Reading {
     }
 }
 
-fn hint(logged: &ShapedColumn, column: &Column) -> Hint {
+pub fn hint(logged: &ShapedColumn, column: &Column) -> Hint {
     let is_unsigned = matches!(column.kind, Kind::Integer { min: 0, .. });
     let zero_padded =
         matches!(logged.size, Size::Fixed(_)) && (logged.family == Family::Binary || column.collation.is_empty());

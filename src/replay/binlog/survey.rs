@@ -8,6 +8,7 @@ use super::checks::not_exact;
 use super::effects::StoredPrograms;
 use super::selection::{self, OnTarget, Surroundings};
 use super::skips::Skips;
+use super::statement::Reach;
 use super::steps::{BinlogStep, Object};
 use super::stop::remedy;
 use super::{Replay, origin, scan};
@@ -48,6 +49,8 @@ pub struct LogSurvey {
     /// The statements on accounts: each one's number, and the users and hosts that it is about.
     pub accounts: Vec<(Tso, Vec<(String, String)>)>,
     pub has_events: bool,
+    /// The schemas that the log drops, with all that a target has in them.
+    pub dropped_schemas: BTreeSet<String>,
 }
 
 /// Blocks.
@@ -76,6 +79,14 @@ pub fn survey(replay: &Replay, base: &Base, spelling: Spelling) -> Result<LogSur
         needed,
         ..Default::default()
     };
+    let asks_for_its_id =
+        |query: &Query| memchr::memmem::find(&query.sql.to_ascii_lowercase(), b"connection_id").is_some();
+    let mut definitions = base
+        .programs
+        .iter()
+        .map(|(query, _)| query)
+        .chain(scan.slices.iter().flat_map(|slice| &slice.steps).map(|step| &step.query));
+    let may_ask_for_its_id = definitions.any(asks_for_its_id);
     for slice in &scan.slices {
         survey.bytes += slice.bytes;
         for step in slice.steps.iter().filter(|step| step.runs()) {
@@ -92,6 +103,21 @@ pub fn survey(replay: &Replay, base: &Base, spelling: Spelling) -> Result<LogSur
             survey.follow(step, spelling);
         }
         for (reach, statements) in &slice.statements {
+            if statements.is_thread_specific
+                && !may_ask_for_its_id
+                && !explains_its_session(reach, statements.effects.routines.is_empty())
+            {
+                let cause = format!(
+                    "{} uses a temporary table that was open when the backup was taken, and that no backup holds",
+                    statements.first
+                );
+                let error = Error::new(Code::BackupUnusable, cause, "Start from an older backup, or take a new one.");
+                findings.refuse(error.in_field("backup").with_remedy(remedy(
+                    "To stop before it",
+                    "before",
+                    &statements.first,
+                )));
+            }
             survey.routines.extend(statements.effects.routines.iter().cloned());
             let set_off = statements.effects.inexact.iter().map(|why| (&statements.first, why));
             for (transaction, why) in
@@ -111,9 +137,20 @@ pub fn survey(replay: &Replay, base: &Base, spelling: Spelling) -> Result<LogSur
     findings.conclude().map(|()| survey)
 }
 
+/// Whether a statement that its server has tied to its session shows why: by a temporary table that the log has created, or
+/// by asking for the session's id. A routine may do either.
+fn explains_its_session(reach: &Reach, calls_no_routine: bool) -> bool {
+    !calls_no_routine
+        || !reach.temporary_writes.is_empty()
+        || !reach.temporary_reads.is_empty()
+        || reach.calls.iter().any(|call| call.table == "connection_id")
+}
+
 impl LogSurvey {
     fn follow(&mut self, step: &BinlogStep, spelling: Spelling) {
         self.touched.extend(step.names.iter().cloned());
+        let schemas = step.names.iter().filter(|_| step.dropped.is_some());
+        self.dropped_schemas.extend(schemas.map(|name| name.schema.clone()));
         self.routines.extend(step.source.iter().flat_map(|(_, effects)| effects.routines.iter().cloned()));
         let gone = match (&step.object, step.action()) {
             (Object::Account(_), _) => return self.accounts.push((step.key.number, sql::accounts(&step.query))),

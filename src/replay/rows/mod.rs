@@ -8,6 +8,7 @@ pub mod outcome;
 pub mod sample;
 pub mod sort;
 pub mod split;
+pub mod spool;
 pub mod store;
 #[cfg(test)]
 mod tests;

@@ -31,16 +31,19 @@ const SLOW_CALLS = [
   "CheckBackups",
   "DeleteBackup",
   "GetReadiness",
+  "GetHistory",
+  "GetActivity",
 ];
 /** @type {Record<string, string>} */
 const ANSWERS = { StartApply: "Job", Status: "Job", Cancel: "Job", Resume: "Job", GetReport: "Report" };
 for (const verb of ["Start", "Pause", "Resume", "Reload", "Stop", "Get"]) ANSWERS[`${verb}Relay`] = "Relay";
-for (const kind of ["Backup", "Restore", "Drill"]) ANSWERS[`Start${kind}`] = "Job";
+for (const kind of ["Backup", "Restore", "Drill", "Undo"]) ANSWERS[`Start${kind}`] = "Job";
 ANSWERS.CheckBackups = "ListBackupsResponse";
 
 /** @param {string} method */
 function serviceOf(method) {
   if (/Backup|Restore|Drill|Readiness/.test(method)) return "BackupService";
+  if (/Undo|History|Activity/.test(method)) return "UndoService";
   return method.includes("Relay") ? "RelayService" : "RecoveryService";
 }
 
@@ -192,6 +195,9 @@ export const isActive = (job) => job.state === "queued" || job.state === "runnin
 
 /** Whether what the job writes to its target is meant to stay. @param {Job} job */
 export const isRecovery = (job) => job.mode === "apply" || job.mode === "restore";
+
+/** Or its preview. @param {Job} job */
+export const isUndo = (job) => job.mode.startsWith("undo");
 
 /** Tells `show` about a job until `signal` fires, through restarts of the daemon and resumes by other callers. Fails
  * only if there is no such job.

@@ -1,6 +1,6 @@
 // The live page of one job, with the actions that its state and the caller's role allow.
 
-import { call, isActive, isRecovery, watch } from "./api.js";
+import { call, isActive, isRecovery, isUndo, watch } from "./api.js";
 import { History } from "./chart.js";
 import { details } from "./details.js";
 import { fill, h, patch } from "./dom.js";
@@ -12,6 +12,7 @@ import { MODES, busiestTables, progress, rejoining, verdict } from "./progress.j
 import { shares } from "./shares.js";
 import { sealNotices, targetNotice, targetRemedies, watchTarget } from "./target.js";
 import { timeline } from "./timeline.js";
+import { undoOutcome } from "./undo.js";
 import { actions, badge, button, failure, field, input, notice, submitButton, typedConfirmation } from "./widgets.js";
 
 /** @import {Child} from "./dom.js" */
@@ -32,7 +33,7 @@ const TIMELINE_NOTE =
 /** What a job says of its target stands only while the target's ledger agrees. @type {(job: Job, look?: Look) => Child} */
 function targetState(job, look) {
   const hasWritten = isRecovery(job) && ["consistent", "partial"].includes(job.target_state);
-  if (isActive(job) || job.mode === "drill") return verdict(job);
+  if (isActive(job) || job.mode === "drill" || isUndo(job)) return verdict(job);
   if (!look) return hasWritten ? notice("", "Asking the target for its state.") : verdict(job);
   if (!hasWritten) return [verdict(job), (look instanceof Error || look.state !== "empty") && targetNotice(look)];
   const then = `This job left it ${job.target_state === "partial" ? "partly written" : "consistent"} at the time.`;
@@ -189,7 +190,7 @@ export function jobPage({ daemon, signal }, job_id) {
     document.title = `${words(job.state)} · ${job_id} · Redoubt`;
     const now = isActive(job) ? "active" : `${job.state} ${job.attempts}`;
     if (now !== stage) offerActions(job);
-    if (now !== stage && !isActive(job) && job.target) askTarget();
+    if (now !== stage && !isActive(job) && job.target && !isUndo(job)) askTarget();
     if (isActive(job)) looking.abort();
     stage = now;
     history.record(job);
@@ -213,7 +214,7 @@ export function jobPage({ daemon, signal }, job_id) {
     const writers = look instanceof Error ? [] : (look?.writers ?? []);
     const { file, offset } = job.report?.reached ?? {};
     const isThere = writers.some(({ reached }) => reached?.file === file && reached?.offset === offset);
-    patch(onward, (isThere || !writers.length) && rejoining(job));
+    patch(onward, (isThere || !writers.length) && rejoining(job), undoOutcome(job));
     const isCharted = job.state === "running" && history.samples.length > 1;
     const cards = isCharted ? [history.throughput(), history.memory(job.quota_limit_bytes)] : [];
     const busiest = isCharted && isRecovery(job) ? [busiestTables(job)] : [];

@@ -61,7 +61,10 @@ export function jobsPage({ daemon, signal }) {
   const jobs = pager(selection, async (name, page_token) => {
     const states = SELECTIONS[name];
     // A dry run that has failed has harmed nothing, and is seldom taken up again.
-    const modes = name === "Needing attention" ? Object.keys(MODES).filter((mode) => mode !== "dry_run") : [];
+    const modes =
+      name === "Needing attention"
+        ? Object.keys(MODES).filter((mode) => mode !== "dry_run" && mode !== "undo_preview")
+        : [];
     /** @type {{jobs: Job[], next_page_token: string}} */
     const page = await call("ListJobs", { states, modes, page_token, page_size: 25 }, signal);
     const rows = (shown = page.jobs).map((job) => row(job, looks.get(job.target)));

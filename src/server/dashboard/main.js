@@ -2,6 +2,7 @@
 
 import { UNAUTHENTICATED, call, hasCode, isStoreAway, sleep, token } from "./api.js";
 import { backupsPage } from "./backups.js";
+import { changesPage } from "./changes.js";
 import { fill, h, patch } from "./dom.js";
 import { forgetDraft } from "./draft.js";
 import { bytes } from "./format.js";
@@ -61,6 +62,7 @@ function route() {
     ["new-relay", () => newRelayPage(context)],
     ["relays", () => (id ? relayPage(context, id) : relaysPage(context))],
     ["replicas", () => replicasPage(context)],
+    ["changes", () => changesPage(context)],
     ["backups", () => backupsPage(context, id)],
     ["restore", () => restorePage(context, id)],
   ]);
@@ -115,7 +117,7 @@ function offerThemes() {
 offerThemes();
 addEventListener("hashchange", async () => {
   // A relay that was started a moment ago is not yet among the storages.
-  if (/^#\/(new\/|backups|restore)/.test(location.hash)) await greet().catch(() => {});
+  if (/^#\/(new\/|backups|restore|changes)/.test(location.hash)) await greet().catch(() => {});
   route();
 });
 find("#sign-out").addEventListener("click", () => {

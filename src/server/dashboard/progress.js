@@ -1,6 +1,6 @@
 // Says how far a job has got, and what that means for its target.
 
-import { isActive, isRecovery } from "./api.js";
+import { isActive, isRecovery, isUndo } from "./api.js";
 import { h } from "./dom.js";
 import { bytes, count, counted, duration, millis, point, tableName } from "./format.js";
 import { bar, facts, notice } from "./widgets.js";
@@ -15,6 +15,8 @@ export const MODES = {
   backup: "Backup",
   restore: "Restore",
   drill: "Drill",
+  undo_preview: "Preview of an undo",
+  undo: "Undo",
 };
 
 /** A backup's phases are about its source. @type {Record<string, string>} */
@@ -73,6 +75,10 @@ function backupVerdict(job) {
 export function verdict(job) {
   const reached = job.report?.reached && point(job.report.reached);
   if (job.mode === "backup") return backupVerdict(job);
+  if (isUndo(job)) {
+    const title = job.mode === "undo" ? "The undo is complete." : "This is a preview, and nothing was written.";
+    return job.state === "succeeded" && notice("good", title);
+  }
   if (job.mode === "drill") {
     const detail = `It restored the server${reached ? ` to ${reached}` : ""}, verified it, and cleared the scratch target.`;
     return job.state === "succeeded" && notice("good", "The drill passed.", detail);
@@ -123,7 +129,7 @@ export function rejoining(job) {
 }
 
 /** To a target or, for a backup, to a storage. @param {Job} job */
-const writes = (job) => job.mode !== "dry_run" && job.mode !== "verify";
+const writes = (job) => !["dry_run", "verify", "undo_preview"].includes(job.mode);
 
 /** @param {Job} job */
 function phases(job) {
@@ -136,7 +142,7 @@ function phases(job) {
     const unused =
       job.mode === "backup"
         ? !["Plan", "Write"].includes(step)
-        : { Write: !writes(job), Verify: job.mode === "dry_run" }[step];
+        : { Write: !writes(job), Verify: job.mode === "dry_run" || job.mode === "undo" }[step];
     if ((unused && at !== now) || (job.state === "succeeded" && !times.length)) return false;
     const here = isActive(job) ? "current" : "stopped";
     const state = at < now || job.state === "succeeded" ? "done" : at === now && here;
@@ -174,7 +180,7 @@ export function progress(job) {
       [
         [job.mode === "backup" ? "Rows" : "Changes", share(job.applied_rows, job.total_rows)],
         ["Tables", share(job.tables_done, job.tables_total)],
-        ["DDLs", job.mode !== "backup" && share(job.applied_ddls, job.total_ddls)],
+        ["DDLs", job.mode !== "backup" && !isUndo(job) && share(job.applied_ddls, job.total_ddls)],
         job.phase === "reading" ? ["Log read", bytes(job.bytes_read)] : ["Peak memory", bytes(job.quota_peak_bytes)],
         ["Time", took === undefined ? "–" : duration(took)],
       ],

@@ -31,7 +31,7 @@ export function readiness(server) {
       notice("bad", "A recovery would fail.", problem.cause, problem.next_step && ` Next step: ${problem.next_step}`),
     facts([
       ["Recoverable", from && until && `${clock(from)} to ${clock(until)}`],
-      ["Would be lost now", loss !== undefined && (loss > 0 ? `At most ${duration(loss)}` : "Nothing")],
+      ["Would be lost now", loss !== undefined && `At most ${duration(Math.ceil(loss) || 1)}`],
       ["Newest backup", backup && taken && `${clock(taken)}, ${bytes(backup.size_bytes)}`],
       [server.redo ? "Last dry run" : "Last drill", server.check_time && lastTrial(server)],
       ["Time to restore", expected !== undefined && [`About ${duration(Math.ceil(expected))}`, h("small", {}, basis)]],

@@ -61,7 +61,23 @@
  *   changefeed: string, reached?: Position, ddls: Ddl[], skipped: string[], overridden: string[], warnings: string[],
  *   phases: {phase: string, seconds: number}[], text: string, rejoin_sql: string[], not_checked: string[],
  *   backup?: Backup, deleted_backups: string[], follow_up_sql: string[],
+ *   undo?: Undo, conflicts: {table: TableName, key: string, reason: string, columns: string[]}[],
  * }} Report
+ *
+ * @typedef {{
+ *   name: TableName, put_back: number, reinserted: number, removed: number, done_already: number, conflicts: number,
+ * }} UndoneTable
+ * @typedef {{tables: UndoneTable[], rebuilt_rows: number, conflicts: number}} Undo
+ * @typedef {{text?: string}} Value
+ * @typedef {{name: string, before?: Value, after?: Value}} ColumnChange
+ *
+ * @typedef {{
+ *   position: Position, table: TableName, kind: string, key: ColumnChange[], columns: ColumnChange[], statement: string,
+ *   connection?: number,
+ * }} RowChange
+ *
+ * @typedef {{start_time: Time, changes: number, largest: Position, largest_changes: number}} Bucket
+ * @typedef {{bucket_seconds: number, tables: {name: TableName, buckets: Bucket[]}[], truncated: boolean}} Activity
  *
  * @typedef {{id: string, position?: Position, source: string, tables: number, rows: number, size_bytes: number}} Backup
  * @typedef {{backup: Backup, state: string, error?: Problem}} ListedBackup

@@ -143,6 +143,7 @@ impl Daemon {
             _ if ["Backup", "Restore", "Drill", "Readiness"].iter().any(|word| method.contains(word)) => {
                 "redoubt.v1.BackupService"
             }
+            _ if ["StartUndo", "GetHistory", "GetActivity"].contains(&method) => "redoubt.v1.UndoService",
             _ => SERVICE,
         };
         self.grpcurl(&["-d", &request.to_string()], &[&format!("{service}/{method}")])

@@ -21,6 +21,14 @@ fn a_dump_is_loaded_and_continued_also_after_a_kill() {
     on_each("DO 0", |site| {
         fill(site);
         let dump = site.source.backup(&["shop", "mysql"]);
+        // As later releases of mariadb-dump begin each table's rows.
+        let text = std::fs::read(dump.path()).unwrap();
+        let at = text.windows(21).position(|line| line == b"INSERT INTO `orders` ").unwrap();
+        std::fs::write(
+            dump.path(),
+            [&text[..at], b"SET @OLD_AUTOCOMMIT=@@AUTOCOMMIT, @@AUTOCOMMIT=0;\n", &text[at..]].concat(),
+        )
+        .unwrap();
         let from = ["--from", dump.path().to_str().unwrap()];
         site.write(&["INSERT INTO orders (note) VALUES ('late')"]);
         let (cut, text) = (dump.path().with_file_name("cut.sql"), std::fs::read(dump.path()).unwrap());

@@ -6,6 +6,7 @@ mod contents;
 mod daemon;
 mod dumps;
 mod guards;
+mod neighbours;
 mod random;
 
 use std::path::{Path, PathBuf};

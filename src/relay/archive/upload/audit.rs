@@ -5,9 +5,9 @@
 
 use super::Session;
 use crate::error::Result;
+use crate::relay::archive::confirm;
 use crate::relay::archive::contents::Contents;
 use crate::relay::directory::{Listing, Stored};
-use crate::relay::purge;
 use crate::sync::lock;
 
 impl Session<'_> {
@@ -30,22 +30,19 @@ impl Session<'_> {
         Ok(file.or(note.cloned()).map(|name| format!("{name} has gone from the archive")))
     }
 
-    /// Works out which local files before the archive's end it lacks. Those past its own retention are not owed to it.
+    /// Works out which local files before the archive's end it lacks. Only those that it is owed count.
     pub(super) async fn find_lacking(&self, listing: &Listing) -> Result<()> {
         let is_lacking = |file: &Stored| {
             let contents = lock(&self.contents);
             let is_behind_end = contents.files.keys().next_back().is_some_and(|newest| file.key < *newest);
             is_behind_end && contents.files.get(&file.key).map_or(0, |archived| archived.length()) < file.size
         };
-        let mut expired = 0;
+        let (relay, mut owed_from) = (&self.archive.relay, None);
         if listing.files.iter().any(is_lacking) {
-            let listing = listing.clone();
-            let count = self.archive.relay.blocking(move |relay| {
-                Ok(purge::expired(&relay.directory, &listing, relay.settings.retention.keep_archived))
-            });
-            expired = count.await?;
+            owed_from =
+                confirm::owed_from(&self.storage, &relay.directory, relay.settings.retention.keep_archived).await?;
         }
-        let lacking = listing.files[expired..].iter().filter(|file| is_lacking(file));
+        let lacking = listing.files.iter().filter(|file| Some(&file.key) >= owed_from.as_ref() && is_lacking(file));
         let lacking = lacking.map(|file| file.key.clone()).collect();
         lock(&self.archive.progress).lacking = lacking;
         Ok(())

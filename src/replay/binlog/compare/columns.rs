@@ -32,6 +32,19 @@ pub struct Columns {
     survivors: Vec<Survivor>,
     /// How many more it had, at places that no DDL tells.
     others: usize,
+    /// Some have another definition or another place today.
+    has_redefined: bool,
+}
+
+/// What has become of a logged column.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Fate {
+    /// Today's column at this place holds its values as they were.
+    Kept(usize),
+    /// The server works it out.
+    Derived,
+    /// It was dropped or redefined, or nothing tells which it is.
+    Lost,
 }
 
 /// How to decode the rows of one shape, and where their cells go.
@@ -48,7 +61,7 @@ impl Columns {
             place,
             values: Values::Kept,
         };
-        Self { survivors: table.columns.iter().enumerate().map(survivor).collect(), others: 0 }
+        Self { survivors: table.columns.iter().enumerate().map(survivor).collect(), others: 0, has_redefined: false }
     }
 
     /// The columns before an ALTER TABLE.
@@ -59,7 +72,8 @@ impl Columns {
                 if survivor.values == Values::Kept && is_strict { Values::Converted } else { Values::Lost }
         };
         let dropped = clauses.iter().filter(|clause| matches!(clause, Clause::DropColumn(_))).count();
-        let mut before = Self { survivors: Vec::new(), others: self.others + dropped };
+        let mut before =
+            Self { survivors: Vec::new(), others: self.others + dropped, has_redefined: self.has_redefined };
         let added = clauses.iter().filter_map(|clause| match clause {
             Clause::AddColumn { name, .. } => Some(name.to_lowercase()),
             _ => None,
@@ -79,6 +93,7 @@ impl Columns {
             let is_redefined = redefinition.is_some_and(|(_, is_redefined)| is_redefined);
             if is_redefined || converts_text && !today.columns[survivor.place].collation.is_empty() {
                 convert(&mut survivor);
+                before.has_redefined = true;
             }
             survivor.name = redefinition.map_or(survivor.name, |(name, _)| name.to_lowercase());
             if is_redefined && wording::POSITION.is_in(&query.sql) {
@@ -129,6 +144,31 @@ impl Columns {
             decoded += 1;
         }
         Some(pairing)
+    }
+
+    /// Each logged column's fate, and whether a row gives all that is left of it today. `None` as for `pair`.
+    pub fn fates(&self, shape: &Shape, table: &Table) -> Option<(Vec<Fate>, bool)> {
+        let is_hidden = |(at, logged): (usize, &ShapedColumn)| match &logged.name {
+            Some(name) => name.starts_with("DB_ROW_HASH_"),
+            None => at >= self.survivors.len() + self.others,
+        };
+        let hidden = shape.columns.iter().enumerate().map(is_hidden);
+        let mut fates = Vec::from_iter(hidden.map(|is_hidden| if is_hidden { Fate::Derived } else { Fate::Lost }));
+        let mut is_whole = !self.has_redefined;
+        for (survivor, at) in self.survivors.iter().zip(self.positions(shape, table)?) {
+            let column = &table.columns[survivor.place];
+            is_whole &= at.is_some() || column.generated;
+            let Some(at) = at.filter(|_| survivor.values == Values::Kept) else { continue };
+            let logged = &shape.columns[at];
+            fates[at] = match column.generated && !is_in_primary_key(survivor.place, table) {
+                true => Fate::Derived,
+                false if is_alike(logged, column) || logged.name.is_some() && suits(logged, column) => {
+                    Fate::Kept(survivor.place)
+                }
+                false => return None,
+            };
+        }
+        Some((fates, is_whole))
     }
 
     /// Each survivor's place in the shape, where that is certain.

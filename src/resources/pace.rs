@@ -1,4 +1,4 @@
-//! Keeps the connections of a backup or a restore to a number of rows a second, all together.
+//! Keeps the connections of a backup, a restore or an undo to a number of rows a second, all together.
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};

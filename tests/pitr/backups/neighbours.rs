@@ -1,0 +1,73 @@
+//! What a backup and a restore must not take for their own: other servers, other tables, and sessions' temporary ones.
+
+use super::{on_each, whole_state};
+use crate::redoubt;
+use crate::stage::session;
+
+const TABLE: &str = "CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1), (2)";
+
+#[test]
+fn a_schema_that_the_log_drops_and_a_triggers_name_must_be_free() {
+    on_each(TABLE, |site| {
+        site.write(&["CREATE TRIGGER g BEFORE INSERT ON t FOR EACH ROW SET @a = 1"]);
+        site.backup();
+        site.write(&["CREATE DATABASE stage", "DROP DATABASE stage"]);
+        site.target.exec("CREATE DATABASE stage; CREATE TABLE stage.mine (id INT)");
+        site.assert_refused(&[], &["already has stage.mine"]);
+        site.assert_refused(&["--filter", "stage.*", "--filter", "shop.*"], &["already has stage.mine"]);
+        site.target.exec("DROP DATABASE stage; CREATE DATABASE shop; CREATE TABLE shop.old (id INT)");
+        site.target.exec("CREATE TRIGGER shop.g BEFORE INSERT ON shop.old FOR EACH ROW SET @a = 1");
+        site.assert_refused(&[], &["already has shop.g"]);
+    });
+}
+
+#[test]
+fn another_servers_backup_is_refused() {
+    on_each(TABLE, |site| {
+        site.backup();
+        (0..20).for_each(|number| site.target.exec(&format!("CREATE DATABASE other{number}")));
+        let other = site.target.uri_with("");
+        site.command(&["backup", "--source-uri", &other]).run().assert_refused(&["shares no history"]);
+    });
+}
+
+#[test]
+fn a_temporary_table_that_was_open_during_a_backup_sends_the_restore_to_an_older_one() {
+    on_each(TABLE, |site| {
+        site.backup();
+        let mut db = session(&site.source);
+        db.exec("SET binlog_format = STATEMENT; CREATE TEMPORARY TABLE t (id INT); INSERT INTO t VALUES (1)");
+        site.backup();
+        db.exec("DELETE FROM t WHERE id = 1");
+        assert!(site.assert_restores(&[]).mentions("temporary table that was open"));
+    });
+}
+
+#[test]
+fn definers_defaults_and_members_come_back_exactly_and_later_accounts_do_not() {
+    let table = "CREATE TABLE t (id INT PRIMARY KEY, d VARCHAR(5) NOT NULL DEFAULT '👍', f FLOAT DEFAULT 1.2345678, \
+        e ENUM('x', '👍'), s SET('a?', '🙂')) CHARSET utf8mb4; INSERT INTO t (id, e, s) VALUES (1, 2, 2), (2, 1, 1)";
+    on_each(table, |site| {
+        let earlier = site.write(&[
+            "CREATE USER b_app@'%'",
+            "GRANT ALL ON shop.* TO b_app@'%'",
+            "CREATE DEFINER = b_app@'%' VIEW below AS SELECT id FROM t",
+            "CREATE DEFINER = b_app@'%' VIEW above AS SELECT id FROM below",
+        ]);
+        site.backup();
+        let at_first = whole_state(&site.source);
+        site.write(&["CREATE USER b_late@'%'"]);
+        site.assert_restores(&[]);
+        let added =
+            "INSERT INTO shop.t (id) VALUES (3); SELECT HEX(d), f + 0e0, HEX(e), HEX(s) FROM shop.t ORDER BY id";
+        assert_eq!(site.target.lines(added), site.source.lines(added));
+
+        site.target.exec(site.either("DROP DATABASE shop; RESET BINARY LOGS AND GTIDS", "DROP DATABASE shop"));
+        let (sink, storage) = (site.target.uri_with(""), site.storage());
+        redoubt()
+            .command(["restore", "--storage", &storage, "--sink-uri", &sink, "--until", &earlier])
+            .run()
+            .assert_success();
+        whole_state(&site.target).assert_same_as(&at_first);
+    });
+}

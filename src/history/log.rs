@@ -64,6 +64,14 @@ pub struct Pass<'a> {
 }
 
 impl OrderedLog {
+    /// The times between which it has every transaction, as far as they are known.
+    pub fn span(&self) -> Result<[Option<Timestamp>; 2]> {
+        match self {
+            Self::Redo(sorted) => Ok([sorted.range.checkpoint, sorted.range.resolved].map(|tso| Some(tso.time()))),
+            Self::Binlog(log) => Ok([log.file_time(&log.oldest()?.file)?, log.end()?.time]),
+        }
+    }
+
     pub fn binlog(&self) -> Option<&binlog::Log> {
         if let Self::Binlog(log) = self { Some(log) } else { None }
     }

@@ -144,8 +144,8 @@ pub fn spell(cell: Cell<'_>, column: &ShownColumn, family: Family, out: &mut Str
         }
         Cell::Unsigned(value) => out.write_str(itoa::Buffer::new().format(value)),
         Cell::Negative(value) => out.write_str(itoa::Buffer::new().format(value)),
-        Cell::Float(value) => write!(out, "{value}"),
-        Cell::Double(value) => write!(out, "{value}"),
+        Cell::Float(value) => out.write_str(format!("{value:?}").trim_end_matches(".0")),
+        Cell::Double(value) => out.write_str(format!("{value:?}").trim_end_matches(".0")),
         Cell::Bytes(bytes) if column.is_binary => out.write_str(&as_hex(bytes)),
         Cell::Bytes(bytes) if column.is_latin1 => {
             out.write_str(&as_text(encoding_rs::WINDOWS_1252.decode_without_bom_handling(bytes).0.as_bytes()))

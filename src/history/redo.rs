@@ -11,7 +11,7 @@ use super::choice::Choice;
 use super::log::{Commit, CommitName, Follower, Visit};
 use crate::error::Result;
 use crate::model::binlog::{Hint, Query, RowEvent, RowVisitor, Rows, Shape, ShapedColumn, Size, Verb};
-use crate::model::{Cell, Cells, Change, ChangeSink, Ddl, Image, Layout, TableName, Tso};
+use crate::model::{Cell, Cells, Change, ChangeSink, Ddl, Image, Layout, Range, TableName, Tso};
 use crate::redo::Log;
 use crate::replay::progress::Progress;
 use crate::replay::rows::sort::Sorter;
@@ -26,14 +26,13 @@ use crate::sync::lock;
 pub struct Wanted {
     pub choice: Choice,
     pub selects: Box<dyn Fn(&TableName) -> bool + Send + Sync>,
-    /// Gives a change of key as a delete and an insert. The changes of one transaction are in no order, so swaps need that.
-    pub splits_keys: bool,
 }
 
 pub struct SortedRedo {
     changes: Spool,
     shapes: Vec<Arc<Shape>>,
     ddls: Vec<Ddl>,
+    pub(super) range: Range,
     /// The writer may have logged updates as inserts.
     may_lack_old_images: bool,
 }
@@ -83,7 +82,7 @@ impl SortedRedo {
         shapes.sort_by_key(|(_, number)| *number);
         let shapes = shapes.into_iter().map(|(shape, _)| Arc::new(shape)).collect();
         let may_lack_old_images = shared.are_old_images_optional.load(Relaxed) && !shared.has_updates.load(Relaxed);
-        Ok(Self { changes, shapes, ddls, may_lack_old_images })
+        Ok(Self { changes, shapes, ddls, range: log.meta.range, may_lack_old_images })
     }
 
     pub(super) fn read(&self, resources: &Resources, follower: &mut dyn Follower) -> Result<()> {
@@ -121,8 +120,8 @@ impl SortedRedo {
 }
 
 impl ChangeSink for Gatherer {
-    /// The shape's number, a seed for the table, and the key. `None` if the table is not wanted.
-    type Table = Option<(u32, u64, Vec<usize>)>;
+    /// The shape's number, and a seed for the table. `None` if the table is not wanted.
+    type Table = Option<(u32, u64)>;
 
     fn table(&mut self, name: TableName, _: i64, layout: Layout) -> Self::Table {
         if !(self.0.wanted.selects)(&name) && !self.0.renamed.contains(&name) {
@@ -139,43 +138,36 @@ impl ChangeSink for Gatherer {
             labels: None,
         };
         let (seed, primary_key) = (xxh3_64(name.quoted().as_bytes()), (!layout.keyless).then_some(layout.key));
-        let key = primary_key.clone().unwrap_or_default();
         let shape = Shape { name, columns: layout.columns.into_iter().map(column).collect(), primary_key };
         let mut shapes = lock(&self.0.shapes);
         let next = shapes.len() as u32;
-        Some((*shapes.entry(shape).or_insert(next), seed, key))
+        Some((*shapes.entry(shape).or_insert(next), seed))
     }
 
     fn change(&mut self, table: &Self::Table, change: Change<'_>, _: u32) -> Result<()> {
-        let both = change.old.zip(change.new);
-        if both.is_some() && !self.0.has_updates.load(Relaxed) {
+        if change.old.and(change.new).is_some() && !self.0.has_updates.load(Relaxed) {
             self.0.has_updates.store(true, Relaxed);
         }
-        let Some((layout, seed, key)) = table.as_ref().filter(|_| self.0.wanted.choice.may_take(Tso(change.commit)))
-        else {
+        let Some((layout, seed)) = table.as_ref().filter(|_| self.0.wanted.choice.may_take(Tso(change.commit))) else {
             return Ok(());
         };
         let [old, new] = [change.old, change.new].map(|image| image.map_or(&[][..], Image::bytes));
-        let mut push = |old: &[u8], new: &[u8]| {
-            // Deletes, then updates, then inserts.
-            let verb = u8::from(!new.is_empty()) + u8::from(old.is_empty());
-            let content = xxh3_128_with_seed(new, xxh3_64(old) ^ seed).to_be_bytes();
-            let key = &[&change.commit.to_be_bytes()[..], &change.start.to_be_bytes(), &[verb], &content].concat();
-            let version = (change.commit, change.start);
-            self.1.push(&Fields {
-                segment: 0,
-                version,
-                layout: *layout,
-                file: 0,
-                flags: KEYLESS,
-                old_hash: 0,
-                key,
-                old,
-                new,
-            })
-        };
-        let moves = both.is_some_and(|(old, new)| key.iter().any(|&at| old.cell(at) != new.cell(at)));
-        if moves && self.0.wanted.splits_keys { push(old, &[]).and_then(|()| push(&[], new)) } else { push(old, new) }
+        // Deletes, then updates, then inserts.
+        let verb = u8::from(!new.is_empty()) + u8::from(old.is_empty());
+        let content = xxh3_128_with_seed(new, xxh3_64(old) ^ seed).to_be_bytes();
+        let key = &[&change.commit.to_be_bytes()[..], &change.start.to_be_bytes(), &[verb], &content].concat();
+        let version = (change.commit, change.start);
+        self.1.push(&Fields {
+            segment: 0,
+            version,
+            layout: *layout,
+            file: 0,
+            flags: KEYLESS,
+            old_hash: 0,
+            key,
+            old,
+            new,
+        })
     }
 }
 

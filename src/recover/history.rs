@@ -50,7 +50,8 @@ pub(super) async fn open(
     resources: &Resources,
 ) -> Result<Opening> {
     context.progress.enter(Phase::Planning, 0);
-    let Holdings { catalogue: backups, log, .. } = Holdings::open(request, true, context, resources).await?;
+    let Holdings { catalogue: backups, log, .. } =
+        Holdings::open(request, !transactions.is_empty(), context, resources).await?;
     let log = match log {
         Some(log) => Ok(log),
         None => Err(Box::new(redo::Log::open(backups.storage.clone(), request.changefeed.as_deref()).await?)),
@@ -92,12 +93,7 @@ pub async fn history(log: &LogRequest, request: HistoryRequest, context: &Contex
             let kept = if question.key.is_empty() { choice.clone() } else { Choice::default() };
             let selects = Box::new(move |name: &TableName| table.as_ref().is_none_or(|table| table == name));
             let store = Store::new(&own, context.scratch_dir);
-            let (log, backups) = opening.in_order(
-                Wanted { choice: kept, selects, splits_keys: false },
-                &own,
-                &store,
-                &context.progress,
-            )?;
+            let (log, backups) = opening.in_order(Wanted { choice: kept, selects }, &own, &store, &context.progress)?;
             let mut from = log.binlog().map(|binlog| choice.start(binlog)).transpose()?;
             if let Some((binlog, from)) = log.binlog().zip(from.as_mut()) {
                 defined_in(&backups, binlog, from, &mut definitions, &own)?;
@@ -172,11 +168,7 @@ pub async fn activity(
             (open(log, &[], times, context, &resources).await?, resources.clone(), context.clone());
         let work = move || {
             let (choice, selected) = (opening.choice.clone(), filter.clone());
-            let wanted = Wanted {
-                choice: choice.clone(),
-                selects: Box::new(move |name| selected.selects(name)),
-                splits_keys: false,
-            };
+            let wanted = Wanted { choice: choice.clone(), selects: Box::new(move |name| selected.selects(name)) };
             let (log, _) = opening.in_order(wanted, &own, &Store::new(&own, context.scratch_dir), &context.progress)?;
             let from = log.binlog().map(|binlog| choice.start(binlog)).transpose()?;
             activity::count(

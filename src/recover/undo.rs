@@ -24,11 +24,7 @@ pub async fn undo(request: &JobRequest, context: &Context) -> Result<()> {
         let opening = open(&request.log, &options.transactions, [options.since, until], context, &resources).await?;
         let work = move || {
             let (choice, filter) = (opening.choice.clone(), job.filter.clone());
-            let wanted = Wanted {
-                choice: choice.clone(),
-                selects: Box::new(move |name| filter.selects(name)),
-                splits_keys: true,
-            };
+            let wanted = Wanted { choice: choice.clone(), selects: Box::new(move |name| filter.selects(name)) };
             let (log, backups) = opening.in_order(wanted, &job.resources, &job.store, &job.progress)?;
             crate::undo::undo(&job, &log, choice, &backups, &mut session)
         };

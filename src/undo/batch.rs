@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use super::events;
 use super::pair::{Obstacle, Pair, Verdict};
-use super::relations::{self, Forecast, ORPHANED, TAKEN};
+use super::relations::{self, Forecast, ORPHANED, TAKEN, Usurped};
 use super::statements::{RowRepair, Speller};
 use super::tables::Tables;
 use crate::error::Result;
@@ -25,6 +25,7 @@ pub struct Batch<'a> {
     pub speller: Speller<'a>,
     pub tables: &'a Tables,
     pub applier: Option<&'a Applier>,
+    pub usurped: &'a Usurped,
     /// Only for a preview, which writes and locks nothing.
     pub forecast: Option<&'a Forecast>,
 }
@@ -135,7 +136,13 @@ impl Batch<'_> {
             .enumerate()
             .filter_map(|(at, (judged, pair))| Some((at, judged.repair(pair)?)))
             .unzip();
-        let obstacles = relations::obstacles(self.speller, self.tables, &repairs, self.forecast, connection).await?;
+        let mut obstacles =
+            relations::obstacles(self.speller, self.tables, &repairs, self.forecast, connection).await?;
+        for (_, why) in
+            repairs.iter().zip(&mut obstacles).filter(|(repair, _)| self.usurped.has_parent_of(self.speller, repair))
+        {
+            *why = Some("another row has taken its parent's key".to_owned());
+        }
         let repairs =
             Vec::from_iter(repairs.iter().zip(&obstacles).filter(|(_, why)| why.is_none()).map(|(repair, _)| *repair));
         if writes {

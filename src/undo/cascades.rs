@@ -3,7 +3,7 @@
 //! The children of the deleted parents are taken from a backup, and brought through the log up to each parent's deletion.
 //! Those that were deleted are parents in their turn.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
 use xxhash_rust::xxh3::Xxh3;
@@ -30,6 +30,10 @@ use crate::target::{Session, Spelling};
 
 pub struct Cascades {
     open: VecDeque<Cascade>,
+    /// Each parent that has been noted, by its foreign key's address, the kind of cascade, and its digest.
+    noted: HashSet<(usize, bool, u128)>,
+    /// The mistake has deleted rows under foreign-key checks.
+    has_deletes: bool,
     memory: Tab,
 }
 
@@ -40,6 +44,8 @@ struct Cascade {
     deletes: bool,
     /// By the digest of their referenced values, when each parent went.
     parents: HashMap<u128, Version>,
+    /// One went twice.
+    is_repeated: bool,
 }
 
 /// Of the values in these columns. `None` if one is NULL. Text counts as most collations do: without case or trailing spaces.
@@ -59,40 +65,57 @@ fn digest(live: &LiveTable, places: &[usize], image: &Image) -> Option<u128> {
 
 impl Cascades {
     pub fn new(job: &Job) -> Self {
-        Self { open: VecDeque::new(), memory: Tab::new(&job.resources.quota, "the rows that a cascade has removed") }
+        Self {
+            open: VecDeque::new(),
+            noted: HashSet::new(),
+            has_deletes: false,
+            memory: Tab::new(&job.resources.quota, "the rows that a cascade has removed"),
+        }
     }
 
-    /// Takes an update or a delete of the table at `place`. An update that cascaded will do so again when it is put back.
+    /// Takes an update or a delete of the table at `place`. A rebuilt one can come again by another way.
     pub fn note(
         &mut self,
         job: &Job,
-        tables: &Tables,
-        place: usize,
+        live: &LiveTable,
         [old, new]: &[Image; 2],
         version: Version,
+        is_logged: bool,
     ) -> Result<()> {
-        let live = &tables.live[place];
+        let is_delete = new.bytes().is_empty();
+        self.has_deletes |= is_delete;
         for reference in &live.children {
             let Some(places) = live.places(&reference.key.parent_columns) else { continue };
-            let rule = match new.bytes() {
-                [] => reference.key.on_delete,
-                _ => reference
-                    .key
-                    .on_update
-                    .filter(|rule| *rule != "CASCADE" && places.iter().any(|&at| old.cell(at) != new.cell(at))),
+            // An update that cascaded will do so again when it is put back, unless it has left the children NULL.
+            let strands = |rule: &&str| {
+                places
+                    .iter()
+                    .any(|&at| old.cell(at) != new.cell(at) && (*rule != "CASCADE" || new.cell(at) == Cell::Null))
             };
+            let rule = if is_delete { reference.key.on_delete } else { reference.key.on_update.filter(strands) };
             let Some((rule, values)) = rule.and_then(|rule| Some((rule, digest(live, &places, old)?))) else {
                 continue;
             };
-            let (deletes, given_up) = (rule == "CASCADE", Guard::LostChildren.of(&reference.child));
+            let (deletes, is_given_up) =
+                (is_delete && rule == "CASCADE", job.overrules(&Guard::LostChildren.of(&reference.child)));
+            let is_new = is_given_up || self.noted.insert((Arc::as_ptr(reference) as usize, deletes, values));
+            if !is_new && !is_logged {
+                continue;
+            }
             let known =
                 self.open.iter().position(|open| Arc::ptr_eq(&open.reference, reference) && open.deletes == deletes);
             let at = known.unwrap_or_else(|| {
-                self.open.push_back(Cascade { reference: reference.clone(), deletes, parents: HashMap::new() });
+                self.open.push_back(Cascade {
+                    reference: reference.clone(),
+                    deletes,
+                    parents: HashMap::new(),
+                    is_repeated: false,
+                });
                 self.open.len() - 1
             });
-            if !job.overrules(&given_up) {
-                self.memory.charge(80)?;
+            if !is_given_up {
+                self.memory.charge(144)?;
+                self.open[at].is_repeated |= !is_new;
                 self.open[at].parents.entry(values).or_insert(version);
             }
         }
@@ -110,11 +133,23 @@ pub fn rebuild(
     session: &mut Session,
 ) -> Result<()> {
     let (mut findings, mut base) = (job.findings(), None);
+    for (child, ddl) in mistake.dropped_keys.iter().filter(|_| gathered.cascades.has_deletes) {
+        let cause = format!(
+            "{child} has since lost a foreign key, by {ddl}, which may have cascaded from the mistake's deletes"
+        );
+        let next = "If it did, get those rows from a restore.";
+        findings.guard(Guard::LostChildren.of(child), Error::new(Code::NotReversible, cause, next));
+    }
     while let Some(cascade) = gathered.cascades.open.pop_front() {
         let Reference { child, key } = &*cascade.reference;
         let mut attempt = || {
             if cascade.parents.is_empty() {
-                return Err(Error::new(Code::NotReversible, "they were not looked for", ""));
+                return Err(unfit("they were not looked for"));
+            }
+            if cascade.is_repeated {
+                return Err(unfit(
+                    "the mistake has deleted a parent twice; take its transactions back one by one, the last first",
+                ));
             }
             if base.is_none() {
                 base = Some(newest_backup_before(job, pass, mistake, backups)?);
@@ -122,6 +157,10 @@ pub fn rebuild(
             let (Some((manifest, from)), Some(place)) = (&base, tables.add(child, job, mistake, session)?) else {
                 return Ok(());
             };
+            for other in tables.live[place].parents.clone().iter().filter(|other| other.key.on_delete.is_some()) {
+                // Without it, a child that it has changed ends as a conflict.
+                drop(tables.add(&other.key.parent, job, mistake, session));
+            }
             let mut search = ChildSearch::new(job, &cascade, tables, place, session.target.spelling)?;
             search.read_backup(job, manifest, backups)?;
             Pass { from: Some(from), ..pass }.read(&mut search)?;
@@ -179,9 +218,29 @@ struct ChildSearch<'a> {
     /// The `order` of the last deletion.
     last: u64,
     /// By their parent's digest, and then by their own key.
-    children: HashMap<u128, HashMap<Vec<u8>, Vec<u8>>>,
+    children: HashMap<u128, HashMap<Vec<u8>, Child>>,
+    others: Vec<OtherParents<'a>>,
+    /// Bytes that are charged, and that a child has given back.
+    spare: usize,
     memory: Tab,
 }
+
+struct Child {
+    image: Vec<u8>,
+    written: Version,
+}
+
+/// Another foreign key of the child that acts on a delete.
+struct OtherParents<'a> {
+    deletes: bool,
+    parent: &'a LiveTable,
+    /// Its columns in that parent, and in the child.
+    places: [Vec<usize>; 2],
+    /// When each of them was deleted.
+    gone: HashMap<u128, Vec<Version>>,
+}
+
+const CHILD_OVERHEAD: usize = 220;
 
 impl<'a> ChildSearch<'a> {
     fn new(job: &Job, cascade: &'a Cascade, tables: &'a Tables, place: usize, spelling: Spelling) -> Result<Self> {
@@ -204,6 +263,12 @@ impl<'a> ChildSearch<'a> {
         }
         let (clock, last) = (Clock::default(), cascade.parents.values().map(|version| version.0).max().unwrap_or(0));
         let memory = Tab::new(&job.resources.quota, "the rows that a cascade has removed");
+        let others = child.parents.iter().filter(|other| other.key.name != key.name).filter_map(|other| {
+            let (deletes, parent) = (other.key.on_delete? == "CASCADE", &tables.live[tables.place(&other.key.parent)?]);
+            let places = [parent.places(&other.key.parent_columns)?, child.places(&other.key.columns)?];
+            Some(OtherParents { deletes, parent, places, gone: HashMap::new() })
+        });
+        let (others, spare) = (others.collect(), 0);
         Ok(Self {
             cascade,
             tables,
@@ -214,6 +279,8 @@ impl<'a> ChildSearch<'a> {
             commit: None,
             last,
             children: HashMap::new(),
+            others,
+            spare,
             memory,
         })
     }
@@ -228,12 +295,14 @@ impl<'a> ChildSearch<'a> {
         let mut key = Vec::new();
         if let Some(siblings) = self.doomed(1, old, now).and_then(|parent| self.children.get_mut(&parent)) {
             encode_key(old, &self.sides[1].0.key, &mut key);
-            siblings.remove(&key);
+            self.spare += siblings.remove(&key).map_or(0, |child| key.len() + child.image.len() + CHILD_OVERHEAD);
         }
         if let Some(parent) = self.doomed(1, new, now) {
             encode_key(new, &self.sides[1].0.key, &mut key);
-            self.memory.charge(key.len() + new.bytes().len() + 200)?;
-            self.children.entry(parent).or_default().insert(key, new.bytes().to_vec());
+            let bytes = key.len() + new.bytes().len() + CHILD_OVERHEAD;
+            self.memory.charge(bytes.saturating_sub(self.spare))?;
+            self.spare = self.spare.saturating_sub(bytes);
+            self.children.entry(parent).or_default().insert(key, Child { image: new.bytes().to_vec(), written: now });
         }
         Ok(())
     }
@@ -278,21 +347,53 @@ impl<'a> ChildSearch<'a> {
     fn file(self, job: &Job, gathered: &mut Gathered) -> Result<()> {
         let (mut images, mut count) = (<[Image; 2]>::default(), 0);
         for (parent, siblings) in &self.children {
-            for (key, row) in siblings {
+            let version = self.cascade.parents[parent];
+            for (key, child) in siblings {
+                let Some(nulled) = self.nulled_by_others(child, version) else { continue };
                 images.iter_mut().for_each(Image::clear);
-                for (at, cell) in Cells(row).enumerate() {
+                for (at, cell) in Cells(&child.image).enumerate() {
+                    let cell = if nulled.contains(&at) { Cell::Null } else { cell };
                     images[0].push(cell);
                     if !self.cascade.deletes {
                         images[1].push(if self.sides[1].1.contains(&at) { Cell::Null } else { cell });
                     }
                 }
-                let version = self.cascade.parents[parent];
                 file(&mut gathered.sorter, (self.place, key), version, REBUILT, images.each_ref().map(Image::bytes))?;
-                gathered.cascades.note(job, self.tables, self.place, &images, version)?;
+                gathered.cascades.note(job, &self.tables.live[self.place], &images, version, false)?;
                 count += 1;
             }
         }
         job.progress.edit(|report| report.undo.get_or_insert_default().rebuilt_rows += count);
+        Ok(())
+    }
+
+    /// The columns that its other foreign keys had set to NULL by `now`. `None` if one of them had deleted it.
+    fn nulled_by_others(&self, child: &Child, now: Version) -> Option<Vec<usize>> {
+        let (mut image, mut nulled) = (Image::default(), Vec::new());
+        Cells(&child.image).for_each(|cell| image.push(cell));
+        for other in &self.others {
+            let gone = digest(self.sides[1].0, &other.places[1], &image).and_then(|values| other.gone.get(&values));
+            if gone.into_iter().flatten().any(|gone| child.written < *gone && *gone < now) {
+                nulled.extend((!other.deletes).then_some(&other.places[1])?);
+            }
+        }
+        Some(nulled)
+    }
+
+    fn note_other_parents(&mut self, rows: &mut dyn Rows) -> Result<()> {
+        let name = self.spelling.of(&rows.shape().name);
+        for other in self.others.iter_mut().filter(|other| other.parent.table.name == name) {
+            let Ok(conversion) = Conversion::new(rows.shape(), &Columns::of(&other.parent.table), other.parent) else {
+                continue;
+            };
+            let (mut clock, mut image) = (self.clock.clone(), Image::default());
+            rows.decode(&conversion.hints, &mut |old, _| {
+                conversion.fill(old, &mut image);
+                let (now, values) = (clock.next_row(), digest(other.parent, &other.places[0], &image));
+                values.into_iter().for_each(|values| other.gone.entry(values).or_default().push(now));
+                self.memory.charge(160)
+            })?;
+        }
         Ok(())
     }
 
@@ -317,7 +418,13 @@ impl TransactionSink for ChildSearch<'_> {
     fn rows(&mut self, rows: &mut dyn Rows) -> Result<()> {
         self.clock.next_event();
         let [is_parent, is_child] = [0, 1].map(|side| self.side_of(&rows.shape().name, side));
-        if !is_parent && !is_child || self.commit.as_ref().is_some_and(|commit| commit.order > self.last) {
+        if self.commit.as_ref().is_some_and(|commit| commit.order > self.last) {
+            return Ok(());
+        }
+        if rows.verb() == Verb::Delete && rows.hides_cascades() {
+            self.note_other_parents(rows)?;
+        }
+        if !is_parent && !is_child {
             return Ok(());
         }
         if rows.is_partial() {

@@ -8,17 +8,17 @@ use super::statements::RowRepair;
 use super::tables::{LiveTable, Tables};
 use crate::binlog::Log;
 use crate::error::{Code, Error, Result};
-use crate::model::Cell;
 use crate::model::binlog::{Binlog, RowEvent, Verb};
 use crate::model::options::JobKind;
 use crate::model::overrides::Guard;
+use crate::model::{Cell, Flavor};
 use crate::replay::job::Job;
 use crate::target::Session;
 use crate::target::applier::{Applier, EventBatch};
 
 /// `None` if no table needs one, and for a preview, which only says so if there is none to be had.
 pub async fn applier(job: &Job, log: Option<&Log>, tables: &Tables, session: &mut Session) -> Result<Option<Applier>> {
-    let triggered = Vec::from_iter(tables.live.iter().filter(|live| live.needs_events).map(|live| &live.table.name));
+    let triggered = Vec::from_iter(tables.live.iter().filter(|live| live.map.is_some()).map(|live| &live.table.name));
     let Some(log) = log.filter(|_| !triggered.is_empty()) else { return Ok(None) };
     let next = match Applier::probe(&log.format_description(), log.flavor(), session).await? {
         _ if job.options.script.is_some() => {
@@ -35,7 +35,12 @@ pub async fn applier(job: &Job, log: Option<&Log>, tables: &Tables, session: &mu
         }
     };
     let mut errors = triggered.into_iter().map(|name| {
-        let cause = format!("{name} has triggers, which the undo's writes would fire a second time");
+        let doubt = if session.target.flavor == Flavor::MySql {
+            " (or may have: MySQL shows them only to a user with TRIGGER)"
+        } else {
+            ""
+        };
+        let cause = format!("{name} has triggers{doubt}, which the undo's writes would fire a second time");
         Error::new(Code::TargetDenied, cause, &*next).with_remedy(Guard::Triggers.of(name).remedy())
     });
     errors.next().map_or(Ok(None), |first| Err(first.with_others(errors)))

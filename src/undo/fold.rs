@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::gather::{ARRIVAL, REBUILT};
+use super::gather::{ARRIVAL, REBUILT, reused_key};
 use super::irreversible;
 use super::pair::Pair;
 use super::survey::Mistake;
@@ -64,21 +64,14 @@ pub fn fold(job: &Job, runs: Vec<SortedRun>, mistake: &Mistake, tables: &Tables,
     })?;
     folder.finish(&row)?;
     folder.piles.values_mut().try_for_each(Spool::close)?;
-    if !tables.sees_all_keys {
+    if !tables.sees_all_keys && folder.piles.keys().any(|(_, verb)| *verb != Verb::Update as usize) {
         let cause = "this user cannot see all foreign keys, so a table that it does not know may have children of the undo's rows";
-        if folder.piles.keys().any(|(_, verb)| *verb == Verb::Insert as usize) {
-            let mut findings = job.findings();
-            findings.guard(
-                Guard::Privileges.everywhere(),
-                Error::new(Code::TargetDenied, cause, "Grant it PROCESS, which shows them."),
-            );
-            findings.conclude()?;
-        } else if folder.piles.keys().any(|(_, verb)| *verb == Verb::Delete as usize) {
-            job.progress.not_checked(
-                "whether the mistake cascaded to a table that this user cannot see; with PROCESS it can tell"
-                    .to_owned(),
-            );
-        }
+        let mut findings = job.findings();
+        findings.guard(
+            Guard::Privileges.everywhere(),
+            Error::new(Code::TargetDenied, cause, "Grant it PROCESS, which shows them."),
+        );
+        findings.conclude()?;
     }
     let order = tables.parents_first();
     let removals = order.iter().rev().map(|&place| (place, Verb::Insert as usize));
@@ -96,11 +89,7 @@ impl Folder<'_> {
             _ => row.has_arrival || row.has_moved && fields.old.is_empty(),
         };
         if is_reused {
-            let cause = format!(
-                "the mistake has given one row of {} the key that another had, so a second run could not tell them apart",
-                live.table.name
-            );
-            return Err(irreversible(cause, &live.table.name, &self.mistake.first));
+            return Err(reused_key(live, self.mistake));
         }
         match (fields.layout, row.changes) {
             (ARRIVAL, _) => return Ok(row.has_arrival = true),
@@ -110,11 +99,25 @@ impl Folder<'_> {
                 [fields.old, fields.new].into_iter().zip(&mut row.images).for_each(|(own, image)| own.clone_into(image))
             }
             _ => {
-                let both = Pair::of(&row.images[0], &row.images[1], row.is_interleaved)
-                    .then(Pair::of(fields.old, fields.new, false));
-                let mut before = Vec::new();
-                both.before.iter().flatten().for_each(|cell| cell.encode(&mut before));
-                (row.is_interleaved, row.images) = (both.is_interleaved, [before, fields.new.to_vec()]);
+                let (earlier, mut next) = (
+                    Pair::of(&row.images[0], &row.images[1], row.is_interleaved),
+                    Pair::of(fields.old, fields.new, false),
+                );
+                // A rebuilt update knows only its own columns, and not what another cascade has done to the row.
+                if let (REBUILT, Some(known), Some(old), Some(new)) =
+                    (fields.layout, &earlier.after, &mut next.before, &mut next.after)
+                {
+                    for ((known, old), new) in known.iter().zip(old).zip(new).filter(|((_, old), new)| old == new) {
+                        (*old, *new) = (*known, *known);
+                    }
+                }
+                let both = earlier.then(next);
+                let encoded = [&both.before, &both.after].map(|cells| {
+                    let mut image = Vec::new();
+                    cells.iter().flatten().for_each(|cell| cell.encode(&mut image));
+                    image
+                });
+                (row.is_interleaved, row.images) = (both.is_interleaved, encoded);
             }
         }
         let cell = |image, at| crate::model::Cells(image).nth(at);

@@ -45,7 +45,7 @@ pub struct Conversion {
 }
 
 /// Gives each row that a transaction changes its place in the whole log, which is the same in every pass.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Clock {
     order: u64,
     events: u64,
@@ -109,6 +109,14 @@ impl Conversion {
     }
 }
 
+pub fn reused_key(live: &LiveTable, mistake: &Mistake) -> Error {
+    let name = &live.table.name;
+    let cause = format!(
+        "the mistake has given one row of {name} the key that another had, so a second run could not tell them apart"
+    );
+    irreversible(cause, name, &mistake.first)
+}
+
 /// An image that the change lacks is empty.
 pub fn file(
     sorter: &mut Sorter,
@@ -138,8 +146,8 @@ struct Gatherer<'a> {
     spelling: Spelling,
     clock: Clock,
     last_read: Option<(Arc<Shape>, usize, usize, Arc<Conversion>)>,
-    /// By table and present key, the key that a moved row had at first.
-    moved: HashMap<(usize, Vec<u8>), Vec<u8>>,
+    /// By table and present key, the key that a moved row had at first, and the `order` of its last change.
+    moved: HashMap<(usize, Vec<u8>), (Vec<u8>, u64)>,
     memory: Tab,
     gathered: Gathered,
 }
@@ -204,11 +212,15 @@ impl Gatherer<'_> {
         }
         let first =
             if old.is_empty() || self.moved.is_empty() { None } else { self.moved.remove(&(place, keys[0].clone())) };
-        let first = first.as_ref().unwrap_or(&keys[usize::from(old.is_empty())]);
+        // A redo log has one change for a row in a transaction, so this is another row's.
+        if !self.tables.is_binlog && first.as_ref().is_some_and(|(_, order)| *order == version.0) {
+            return Err(reused_key(&self.tables.live[place], self.mistake));
+        }
+        let first = first.as_ref().map(|(key, _)| key).unwrap_or(&keys[usize::from(old.is_empty())]);
         file(&mut self.gathered.sorter, (place, first), version, LOGGED, [old, new])?;
         if !new.is_empty() && *first != keys[1] {
             self.memory.charge(first.len() + keys[1].len() + 160)?;
-            self.moved.insert((place, keys[1].clone()), first.clone());
+            self.moved.insert((place, keys[1].clone()), (first.clone(), version.0));
             file(&mut self.gathered.sorter, (place, &keys[1]), version, ARRIVAL, [&[], &[]])?;
         }
         Ok(version)
@@ -250,7 +262,7 @@ impl TransactionSink for Gatherer<'_> {
             }
             let version = self.change(place, &images, &mut keys)?;
             if may_cascade {
-                self.gathered.cascades.note(self.job, self.tables, place, &images, version)
+                self.gathered.cascades.note(self.job, &self.tables.live[place], &images, version, true)
             } else {
                 Ok(())
             }

@@ -1,6 +1,9 @@
 //! Checks that the server is the one that committed the mistake, or its successor, and that it takes the application's writes.
 
+use jiff::Timestamp;
+
 use super::survey::Mistake;
+use super::tables::Tables;
 use crate::error::{Code, Error, Result};
 use crate::history::log::CommitName;
 use crate::model::binlog::Transaction;
@@ -10,7 +13,10 @@ use crate::model::{Flavor, Gtid, GtidSet};
 use crate::replay::job::Job;
 use crate::target::Session;
 use crate::target::literal::quoted;
+use crate::target::objects::create_time;
 
+/// Seconds by which a table's time can be ahead of that of its DDL in the log.
+const SLOWEST_DDL_COMMIT: i64 = 2;
 const DOING: &str = "finding out which server this is";
 
 pub async fn check(job: &Job, mistake: &Mistake, session: &mut Session) -> Result<()> {
@@ -24,6 +30,13 @@ pub async fn check(job: &Job, mistake: &Mistake, session: &mut Session) -> Resul
             .not_checked("that this server has had the transactions, since a redo log names no server".to_owned());
         return findings.conclude();
     };
+    if is_replicating(session).await? {
+        let cause = "the server is a replica, and an undo there would set it apart from its primary";
+        findings.guard(
+            Guard::OtherServer.everywhere(),
+            Error::new(Code::TargetMismatch, cause, "Give the primary; its writes replicate."),
+        );
+    }
     let has_it = match &last.gtid {
         Some(Gtid::MySql { .. }) => {
             gtids("@@global.gtid_executed", session).await?.iter().any(|own| own.includes(&mistake.gtids))
@@ -57,6 +70,31 @@ pub async fn check(job: &Job, mistake: &Mistake, session: &mut Session) -> Resul
         );
         let next = "Give the primary. Without GTIDs, its user needs REPLICATION SLAVE to show that.";
         findings.guard(Guard::OtherServer.everywhere(), Error::new(Code::TargetMismatch, cause, next));
+    }
+    findings.conclude()
+}
+
+/// As far as this user can tell.
+async fn is_replicating(session: &mut Session) -> Result<bool> {
+    let sql = match session.target.flavor {
+        Flavor::MariaDb => "SHOW GLOBAL STATUS LIKE 'Slave_running'",
+        _ => {
+            "SELECT 1, SERVICE_STATE FROM performance_schema.replication_applier_status WHERE CHANNEL_NAME NOT LIKE 'group%'"
+        }
+    };
+    Ok(session.try_rows(DOING, sql).await?.iter().flatten().any(|row| row.text(1) == "ON"))
+}
+
+/// Refuses a table that was made or rebuilt after the log's end, since the log does not show how.
+pub async fn check_unaltered(job: &Job, tables: &Tables, log_end: Timestamp, session: &mut Session) -> Result<()> {
+    let mut findings = job.findings();
+    for name in tables.live.iter().map(|live| &live.table.name) {
+        if create_time(session, name).await? as i64 > log_end.as_second() + SLOWEST_DDL_COMMIT {
+            let cause = format!("{name} was created or altered after {log_end}, where the log ends");
+            let next =
+                "Wait until the log has that, or see to the relay. A restored server's tables are new, and fine.";
+            findings.guard(Guard::SchemaDifference.of(name), Error::new(Code::TargetMismatch, cause, next));
+        }
     }
     findings.conclude()
 }

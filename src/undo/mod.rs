@@ -23,8 +23,8 @@ use crate::backup::catalogue::Catalogue;
 use crate::error::{Code, Error, Remedy, Result, shell_word};
 use crate::history::choice::Choice;
 use crate::history::log::{Commit, CommitName, OrderedLog, Pass};
-use crate::model::TableName;
 use crate::model::snapshot::Phase;
+use crate::model::{Position, TableName};
 use crate::replay::job::Job;
 use crate::target::Session;
 
@@ -32,9 +32,13 @@ use crate::target::Session;
 pub fn undo(job: &Job, log: &OrderedLog, choice: Choice, backups: &Catalogue, session: &mut Session) -> Result<()> {
     let from = log.binlog().map(|binlog| choice.start(binlog)).transpose()?;
     let pass = Pass { log, from: from.as_ref(), resources: &job.resources, progress: &job.progress };
+    check_range(job, log)?;
     let mistake = survey::survey(job, pass, choice.clone(), session.target.spelling)?;
     job.resources.wait_for(identity::check(job, &mistake, session))?;
     let mut tables = tables::Tables::read(job, &mistake, log.binlog().is_some(), session)?;
+    if let Some(end) = log.binlog().map(|binlog| binlog.end()).transpose()?.and_then(|end| end.time) {
+        job.resources.wait_for(identity::check_unaltered(job, &tables, end, session))?;
+    }
     let mut gathered = gather::gather(job, pass, choice, &mistake, &mut tables, session)?;
     cascades::rebuild(job, pass, &mistake, backups, &mut gathered, &mut tables, session)?;
     job.progress.enter(Phase::Folding, 0);
@@ -42,6 +46,25 @@ pub fn undo(job: &Job, log: &OrderedLog, choice: Choice, backups: &Catalogue, se
     job.progress.enter(Phase::Preflight, 0);
     let applier = job.resources.wait_for(events::applier(job, log.binlog(), &tables, session))?;
     rounds::run(job, work, &tables, applier.as_ref(), session)
+}
+
+/// A range of time that the log does not cover would be undone only in part.
+fn check_range(job: &Job, log: &OrderedLog) -> Result<()> {
+    let (Some(since), Some(Position::Time(until)), []) =
+        (job.options.since, &job.options.until, &job.options.transactions[..])
+    else {
+        return Ok(());
+    };
+    let [first, last] = log.span()?;
+    if let Some(first) = first.filter(|first| since < *first) {
+        return Err(Error::invalid("since", format_args!("is before the log begins, at {first}")));
+    }
+    if let Some(last) = last.filter(|last| last < until) {
+        job.progress.not_checked(format!(
+            "whether anything committed after {last}, where the log ends; if so, run the undo again later"
+        ));
+    }
+    Ok(())
 }
 
 /// The refusal for what an undo cannot do, with the way to a restore of the table as it was before `first`.

@@ -4,13 +4,14 @@
 //! all three, and so remembers what it would have done so far.
 
 use std::collections::HashSet;
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
 use super::batch::signature;
 use super::pair::Repair;
 use super::statements::{RowRepair, Speller};
 use super::tables::{LiveTable, Tables};
-use crate::model::{Cell, TableName, quote};
+use crate::model::{Cell, TableName};
+use crate::sql::ShownKey;
 use crate::target::read::plain;
 use crate::target::{Connection, Fault};
 
@@ -19,12 +20,41 @@ const WHOLE_ROW: usize = usize::MAX;
 
 /// What a preview would have done so far, by hashes.
 pub struct Forecast {
-    hasher: RandomState,
     /// A table, a row's key, and a column that no longer has its present value.
     vacated: HashSet<u64>,
     /// A table, and the values that some row now has in columns that others refer to.
     offered: HashSet<u64>,
     room: usize,
+}
+
+/// The values of deleted parents whose keys other rows have taken. Their children must not return to those rows.
+#[derive(Default)]
+pub struct Usurped(HashSet<u64>);
+
+impl Usurped {
+    pub fn note(&mut self, speller: Speller<'_>, parent: &[Cell<'_>]) {
+        let referenced =
+            speller.live.children.iter().filter_map(|reference| speller.live.places(&reference.key.parent_columns));
+        self.0.extend(referenced.map(|places| hash_values(&speller.live.table.name, speller, &places, parent)));
+    }
+
+    pub fn has_parent_of(&self, speller: Speller<'_>, row: &RowRepair<'_>) -> bool {
+        let is_usurped = |key: &ShownKey| {
+            let places = speller.live.places(&key.columns).filter(|places| puts(row.repair, places));
+            places.is_some_and(|places| self.0.contains(&hash_values(&key.parent, speller, &places, row.before())))
+        };
+        !self.0.is_empty() && speller.live.parents.iter().any(|reference| is_usurped(&reference.key))
+    }
+}
+
+fn hash(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
+}
+
+/// Of a table's name and an image's values at `places`.
+fn hash_values(table: &TableName, speller: Speller<'_>, places: &[usize], image: &[Cell<'_>]) -> u64 {
+    let values = places.iter().map(|&at| plain(&speller.live.table.columns[at].value(image[at], speller.zone)));
+    hash((table, Vec::from_iter(values)))
 }
 
 /// One question about one repair.
@@ -41,17 +71,12 @@ struct Probe<'a> {
 
 impl Forecast {
     pub fn new(bytes: u64) -> Self {
-        Self { hasher: RandomState::new(), vacated: HashSet::new(), offered: HashSet::new(), room: bytes as usize / 32 }
+        Self { vacated: HashSet::new(), offered: HashSet::new(), room: bytes as usize / 32 }
     }
 
     /// From then on it foresees nothing.
     pub fn is_full(&self) -> bool {
         self.vacated.len() + self.offered.len() >= self.room
-    }
-
-    fn of_values(&self, table: &TableName, speller: Speller<'_>, places: &[usize], image: &[Cell<'_>]) -> u64 {
-        let values = places.iter().map(|&at| plain(&speller.live.table.columns[at].value(image[at], speller.zone)));
-        self.hasher.hash_one((table, Vec::from_iter(values)))
     }
 
     pub fn note(&mut self, speller: Speller<'_>, tables: &Tables, row: RowRepair<'_>) {
@@ -69,11 +94,11 @@ impl Forecast {
             _ => Vec::new(),
         };
         for at in vacated {
-            self.vacated.insert(self.hasher.hash_one((name, signature(speller, row.found_as), at)));
+            self.vacated.insert(hash((name, signature(speller, row.found_as), at)));
         }
         for reference in live.children.iter().filter(|reference| tables.place(&reference.child).is_some()) {
             if let Some(places) = live.places(&reference.key.parent_columns).filter(|places| puts(row.repair, places)) {
-                self.offered.insert(self.of_values(name, speller, &places, row.before()));
+                self.offered.insert(hash_values(name, speller, &places, row.before()));
             }
         }
     }
@@ -179,15 +204,19 @@ pub async fn obstacles(
     for (number, some) in all.chunks(256).enumerate() {
         let mut sql = Vec::new();
         for (at, probe) in some.iter().enumerate() {
+            // A new child locks its parent only in the index that it refers to.
+            if forecast.is_none() && probe.values.0 != speller.live.key {
+                let own = Vec::from_iter(probe.values.0.iter().map(|&at| speller.live.table.columns[at].name.clone()));
+                sql.extend(format!("SELECT NULL FROM {} WHERE TRUE", speller.live.table.name.quoted()).bytes());
+                speller.write_matches(&own, &probe.values.0, &probe.values.1, &mut sql);
+                sql.extend(b" FOR UPDATE;");
+            }
             let key = other(probe)
                 .into_iter()
                 .flat_map(|other| other.live.key.iter().map(|&at| other.live.table.columns[at].select_expression()));
             let key = String::from_iter(key.map(|expression| format!(", {expression}")));
             sql.extend(format!("SELECT {}{key} FROM {} WHERE TRUE", 256 * number + at, probe.table.quoted()).bytes());
-            for (name, &place) in probe.columns.iter().zip(&probe.values.0) {
-                sql.extend(format!(" AND {} = ", quote(name)).bytes());
-                speller.write_value(place, probe.values.1[place], &mut sql);
-            }
+            speller.write_matches(&probe.columns, &probe.values.0, &probe.values.1, &mut sql);
             // One may be the row itself. In a preview, any may be as good as gone.
             sql.extend_from_slice(if forecast.is_some() && other(probe).is_some() { b";" } else { b" LIMIT 2;" });
         }
@@ -201,16 +230,15 @@ pub async fn obstacles(
                 && *probe.table == speller.live.table.name
                 && key == signature(speller, repairs[probe.row].found_as);
             let mut columns = other.live.places(&probe.columns).into_iter().flatten().chain([WHOLE_ROW]);
-            let is_vacated = forecast.is_some_and(|known| {
-                columns.any(|at| known.vacated.contains(&known.hasher.hash_one((probe.table, &key, at))))
-            });
+            let is_vacated =
+                forecast.is_some_and(|known| columns.any(|at| known.vacated.contains(&hash((probe.table, &key, at)))));
             is_met[at] |= !is_itself && !is_vacated;
         };
         connection.each_row(&sql[..sql.len() - 1], meet).await?;
     }
     for (probe, is_met) in all.into_iter().zip(is_met) {
         let is_offered = |known: &Forecast| {
-            known.offered.contains(&known.of_values(probe.table, speller, &probe.values.0, &probe.values.1))
+            known.offered.contains(&hash_values(probe.table, speller, &probe.values.0, &probe.values.1))
         };
         if if probe.is_parent { !is_met && !forecast.is_some_and(is_offered) } else { is_met } {
             found[probe.row].get_or_insert(probe.obstacle);

@@ -9,7 +9,7 @@ use futures_util::future::try_join_all;
 use super::batch::{Batch, Judged};
 use super::fold::Pile;
 use super::pair::{Obstacle, Pair, Repair};
-use super::relations::Forecast;
+use super::relations::{Forecast, Usurped};
 use super::script::UndoScript;
 use super::statements::{RowRepair, Speller};
 use super::tables::Tables;
@@ -44,6 +44,7 @@ struct Rounds<'a> {
     applier: Option<&'a Applier>,
     sessions: Vec<Session>,
     forecast: Option<Forecast>,
+    usurped: Usurped,
     script: Option<UndoScript>,
     pace: Pace,
     /// By the tables' places.
@@ -71,6 +72,7 @@ pub fn run(
         applier,
         sessions: (0..connections).map(|_| target.session()).collect(),
         forecast: is_preview.then(|| Forecast::new(room / 2)),
+        usurped: Usurped::default(),
         script: job.options.script.as_deref().map(UndoScript::create).transpose()?,
         pace: Pace::new(job.options.rate_limit().filter(|_| !is_preview)),
         counts: tables
@@ -149,8 +151,13 @@ impl Rounds<'_> {
             for wave in block.chunks(size * self.sessions.len()) {
                 let pairs =
                     Vec::from_iter(wave.iter().map(|fields| Pair::of(fields.old, fields.new, fields.file == 1)));
-                let batch =
-                    Batch { speller, tables: self.tables, applier: self.applier, forecast: self.forecast.as_ref() };
+                let batch = Batch {
+                    speller,
+                    tables: self.tables,
+                    applier: self.applier,
+                    usurped: &self.usurped,
+                    forecast: self.forecast.as_ref(),
+                };
                 let shares = pairs.chunks(pairs.len().div_ceil(self.sessions.len()));
                 let running =
                     try_join_all(shares.zip(&mut self.sessions).map(|(some, session)| batch.run(some, session)));
@@ -235,6 +242,9 @@ impl Rounds<'_> {
             reason: reason.to_owned(),
             columns: columns.iter().map(|&at| live.table.columns[at].name.clone()).collect(),
         };
+        if *obstacle == Obstacle::KeyTaken {
+            self.usurped.note(speller, pair.latest());
+        }
         self.counts[place].conflicts += 1;
         if let Some(script) = &mut self.script {
             script.comment(&format!(
@@ -253,6 +263,13 @@ impl Rounds<'_> {
 
     fn finish(mut self, outcome: Result<()>) -> Result<()> {
         let progress = &self.job.progress;
+        // The others were read only for their definitions.
+        let is_logged = |counts: &UndoneTable| {
+            self.tables.logged.values().any(|(place, _)| self.tables.live[*place].table.name == counts.name)
+        };
+        self.counts.retain(|counts| {
+            is_logged(counts) || *counts != UndoneTable { name: counts.name.clone(), ..UndoneTable::default() }
+        });
         self.counts.sort_by(|a, b| a.name.cmp(&b.name));
         progress.edit(|report| report.undo.get_or_insert_default().tables.clone_from(&self.counts));
         outcome?;
@@ -274,8 +291,9 @@ impl Rounds<'_> {
         if conflicts == 0 || self.forecast.is_some() {
             return Ok(());
         }
-        let cause =
-            format!("{conflicts} rows are in conflict with later work, which was left as it is; all else is undone");
+        let cause = format!(
+            "{conflicts} rows have a conflict, and were left as they are in whole or in part; all else is undone"
+        );
         let error = Error::new(Code::UndoConflicts, cause, "Settle the listed rows by hand.");
         let open =
             self.counts.iter().filter(|counts| counts.conflicts > 0).map(|counts| Guard::Overwrite.of(&counts.name));

@@ -9,7 +9,7 @@ use tempfile::NamedTempFile;
 use super::pair::Repair;
 use super::statements::{RowRepair, Speller};
 use crate::error::{Error, Result};
-use crate::model::{Cell, quote};
+use crate::model::Cell;
 use crate::target::ROW_SQL_MODE;
 
 /// It gets its name only once it is whole, and is its owner's alone.
@@ -68,6 +68,8 @@ impl UndoScript {
                 write_childless(speller, row.found_as, &mut sql);
             }
         }
+        // A unique value or a foreign key may be in the way by then.
+        sql.splice("UPDATE".len().."UPDATE".len(), *b" IGNORE");
         sql.extend(b";\n");
         self.file.write_all(&sql).map_err(failed)
     }
@@ -83,12 +85,8 @@ fn write_childless(speller: Speller<'_>, image: &[Cell<'_>], out: &mut Vec<u8>) 
         out.extend(
             format!(" AND NOT EXISTS (SELECT 1 FROM (SELECT 1 FROM {} WHERE TRUE", reference.child.quoted()).bytes(),
         );
-        for (name, place) in
-            reference.key.columns.iter().zip(speller.live.places(&reference.key.parent_columns).unwrap_or_default())
-        {
-            out.extend(format!(" AND {} = ", quote(name)).bytes());
-            speller.write_value(place, image[place], out);
-        }
+        let places = speller.live.places(&reference.key.parent_columns).unwrap_or_default();
+        speller.write_matches(&reference.key.columns, &places, image, out);
         out.extend(b" LIMIT 1) children)");
     }
 }

@@ -62,6 +62,14 @@ impl Speller<'_> {
         }
     }
 
+    /// That columns of these names, in any table, equal the image's at `places`. Each condition begins with AND.
+    pub fn write_matches(&self, names: &[String], places: &[usize], image: &[Cell<'_>], out: &mut Vec<u8>) {
+        for (name, &place) in names.iter().zip(places) {
+            out.extend(format!(" AND {} = ", quote(name)).bytes());
+            self.write_value(place, image[place], out);
+        }
+    }
+
     /// The columns that an INSERT of this image names.
     pub fn given(&self, image: &[Cell<'_>]) -> Vec<usize> {
         (0..self.live.table.columns.len())

@@ -1,7 +1,7 @@
 //! Reads the log from the mistake to its end without decoding a row: which tables the mistake changed, and what DDLs have done
 //! to them since.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::irreversible;
 use crate::error::{Error, Remedy, Result};
@@ -11,6 +11,7 @@ use crate::history::log::{Commit, CommitName, Follower, Pass, Visit};
 use crate::model::binlog::{Query, Rows, TransactionSink};
 use crate::model::{GtidSet, TableName};
 use crate::redact;
+use crate::replay::evidence::wording;
 use crate::replay::job::{Findings, Job};
 use crate::sql::{Action, Clause, Logged, Statement, classify};
 use crate::target::Spelling;
@@ -27,6 +28,8 @@ pub struct Mistake {
     pub changed: BTreeSet<(TableName, usize)>,
     /// On those tables, since their first change.
     pub ddls: Vec<LaterDdl>,
+    /// Any table that has lost a foreign key since, with the transaction.
+    pub dropped_keys: BTreeMap<TableName, String>,
 }
 
 pub struct LaterDdl {
@@ -99,15 +102,19 @@ impl Surveyor<'_> {
             Action::Alter { clauses, .. } => clauses.iter().all(|clause| {
                 matches!(clause, Clause::AddColumn { .. } | Clause::AddIndex { .. } | Clause::DropIndex(_))
             }),
-            Action::CreateTable { if_not_exists, .. } => {
-                !if_not_exists || !crate::replay::evidence::wording::OR_REPLACE.is_in(&query.sql)
-            }
-            action => matches!(action, Action::CreateSchema { .. } | Action::CreateView { .. } | Action::Rename(_)),
+            Action::CreateTable { .. } | Action::CreateSchema { .. } => !wording::OR_REPLACE.is_in(&query.sql),
+            action => matches!(action, Action::CreateView { .. } | Action::Rename(_)),
         };
         match selected.filter(|_| self.chosen().is_some()) {
             Some(_) if loses_nothing => self.job.progress.skipped(format!("the DDL {shown}")),
             Some(table) => self.refuse(&format!("is {shown}, and the log does not have what that took away"), table),
             None => {}
+        }
+        if let (Action::Alter { table, clauses }, Some(mistake), Some((commit, _))) =
+            (&statement.action, &mut self.mistake, &self.commit)
+            && clauses.iter().any(|clause| matches!(clause, Clause::DropForeignKey(_)))
+        {
+            mistake.dropped_keys.insert(self.spelling.of(table), commit.to_string());
         }
         let is_followed = |name: &TableName| {
             self.names.contains(name) || name.is_schema() && self.names.iter().any(|own| own.schema == name.schema)
@@ -132,6 +139,7 @@ impl Follower for Surveyor<'_> {
                 gtids: GtidSet::default(),
                 changed: BTreeSet::new(),
                 ddls: Vec::new(),
+                dropped_keys: BTreeMap::new(),
             });
             (mistake.last, self.transactions) = (commit.clone(), self.transactions + 1);
             if let CommitName::Binlog(transaction) = &commit.name {

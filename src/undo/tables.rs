@@ -9,6 +9,7 @@ use crate::error::{Code, Error, Result};
 use crate::model::overrides::Guard;
 use crate::model::{Flavor, TableName};
 use crate::replay::binlog::{Columns, key_of};
+use crate::replay::evidence::wording;
 use crate::replay::job::Job;
 use crate::sql::{Action, Clause, ShownKey, ShownTable};
 use crate::target::catalog::{Catalog, Table};
@@ -46,7 +47,7 @@ pub struct Tables {
     /// Otherwise a table that the user cannot see may have a foreign key.
     pub sees_all_keys: bool,
     keys: AllKeys,
-    is_binlog: bool,
+    pub is_binlog: bool,
 }
 
 impl LiveTable {
@@ -68,6 +69,11 @@ impl Tables {
             let found =
                 followed.map_err(|cause| irreversible(cause, name, &mistake.first)).and_then(|(today, alters)| {
                     let Some(place) = tables.add(&today, job, mistake, session)? else { return Ok(None) };
+                    if today != *name {
+                        job.progress.warn(format!(
+                            "{name} has since been renamed to {today}, so that is where its rows go back"
+                        ));
+                    }
                     let table = &tables.live[place].table;
                     let before = |columns: Columns, (clauses, ddl): &(&[Clause], &LaterDdl)| {
                         columns.before(clauses, &ddl.query, table)
@@ -205,8 +211,8 @@ fn follow<'a>(logged: &TableName, ddls: &'a [LaterDdl], spelling: Spelling) -> R
                 (clauses.iter().any(takes_rows), renames.collect())
             }
             Action::DropTables(_) | Action::DropSchema(_) | Action::Truncate(_) => (true, Vec::new()),
-            Action::CreateTable { .. } => {
-                (crate::replay::evidence::wording::OR_REPLACE.is_in(&ddl.query.sql), Vec::new())
+            Action::CreateTable { .. } | Action::CreateSchema { .. } => {
+                (wording::OR_REPLACE.is_in(&ddl.query.sql), Vec::new())
             }
             _ => continue,
         };

@@ -143,3 +143,16 @@ fn both_job_stores_keep_their_jobs_and_relays() {
         fixture.assert_recovered(&server);
     }
 }
+
+/// Made by `redoubt backup` on MariaDB 10.11, with no log beside it.
+#[test]
+fn a_backup_of_format_1_is_restored() {
+    let (server, storage) = (Server::lease(Flavour::MariaDb), uri(&stored("").with_file_name("backup-1")));
+    redoubt().command(["backups", "check", "--storage", &storage]).run().assert_success();
+    let flags = ["restore", "--storage", &storage, "--sink-uri", &server.uri_with(""), "--filter", "shop.*"];
+    redoubt().command(flags).run().assert_success();
+    server.exec("INSERT INTO shop.orders () VALUES ()");
+    let rows = server.lines("SELECT CONCAT_WS(' ', id, HEX(note), f + 0e0, state, twice) FROM shop.orders ORDER BY id");
+    assert_eq!(rows, ["1 C3A90A27 1.2345677614212036 paid 8", "2", "3 14"]);
+    assert_eq!(server.number("SELECT COUNT(*) FROM shop.notes"), 3);
+}

@@ -29,6 +29,10 @@ fn what_the_log_cannot_reverse_is_refused_with_the_way_to_a_restore() {
         site.assert_not_undone(&deleted, &["taken away by TRUNCATE"]);
         site.undo(&[&of_s]).arg("--execute").run().assert_success();
         assert_eq!(site.source.lines("SELECT s FROM shop.t ORDER BY id"), ["a", "b"]);
+        let unseen = site.write(&["UPDATE t SET s = 'y'"]);
+        std::thread::sleep(std::time::Duration::from_secs(4));
+        site.write(&["SET sql_log_bin = 0", "ALTER TABLE t DROP s, ADD s VARCHAR(9) DEFAULT 'y', FORCE"]);
+        site.assert_not_undone(&unseen, &["altered after", "where the log ends"]);
         site.assert_not_undone(&format!("{of_s}999"), &["has no transaction"]);
     });
 }
@@ -39,7 +43,9 @@ fn another_server_and_a_replica_are_refused_and_a_successor_is_not() {
         site.backup();
         let gtid = site.write(&["DELETE FROM t"]);
         site.target.exec(&format!("CREATE DATABASE shop; USE shop; {TABLES}; DELETE FROM t"));
-        let sink = site.target.uri_with("");
+        let (replica, sink) = (site.source.replica(&["--read-only=OFF"]), site.target.uri_with(""));
+        let on_replica = ["undo", "--sink-uri", &replica.uri_with(""), "--transaction", &gtid, "--execute"];
+        site.command(&on_replica).run().assert_refused(&["is a replica"]);
         let flags = ["undo", "--sink-uri", &sink, "--transaction", &gtid, "--execute"];
         site.command(&flags).run().assert_refused(&["--override other-server"]);
         site.target.wipe();
@@ -47,7 +53,7 @@ fn another_server_and_a_replica_are_refused_and_a_successor_is_not() {
         site.target.exec("SET GLOBAL read_only = ON");
         site.command(&flags).run().assert_refused(&["read-only"]);
         site.target.exec("SET GLOBAL read_only = OFF");
-        site.command(&flags).run().assert_success();
+        site.command(&flags).args(["--override", "schema-difference"]).run().assert_success();
         assert_eq!(site.target.number("SELECT COUNT(*) FROM shop.t"), 2);
     });
 }

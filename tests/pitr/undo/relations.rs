@@ -105,3 +105,38 @@ fn a_modest_user_undoes_what_triggers_wrote_and_the_writes_replicate() {
         site.assert_restores(&[]);
     });
 }
+
+#[test]
+fn cascades_by_several_keys_and_in_a_circle_are_rebuilt_or_refused() {
+    let tables = "CREATE TABLE users (id INT PRIMARY KEY, code INT UNIQUE, boss INT, FOREIGN KEY (boss) REFERENCES users (id) ON DELETE CASCADE); \
+        CREATE TABLE coupons (id INT PRIMARY KEY); \
+        CREATE TABLE docs (id INT PRIMARY KEY, author INT, editor INT, code INT, \
+          FOREIGN KEY (author) REFERENCES users (id) ON DELETE SET NULL, FOREIGN KEY (editor) REFERENCES users (id) ON DELETE SET NULL, \
+          FOREIGN KEY (code) REFERENCES users (code) ON UPDATE CASCADE); \
+        CREATE TABLE orders (id INT PRIMARY KEY, u INT, coupon INT, CONSTRAINT of_user FOREIGN KEY (u) REFERENCES users (id) ON DELETE CASCADE, \
+          FOREIGN KEY (coupon) REFERENCES coupons (id) ON DELETE SET NULL); \
+        INSERT INTO users VALUES (1, NULL, 1), (2, NULL, 1), (3, 30, NULL), (4, NULL, NULL); INSERT INTO coupons VALUES (1); \
+        INSERT INTO docs VALUES (1, 2, 2, 30); INSERT INTO orders VALUES (1, 2, 1), (2, 4, NULL)";
+    on_each(tables, |site| {
+        site.backup();
+        site.write(&["DELETE FROM coupons", "INSERT INTO coupons VALUES (1)"]);
+        site.assert_undoes(&["DELETE FROM users WHERE id = 1"]);
+        site.assert_undoes(&["UPDATE users SET code = NULL"]);
+
+        let deleted = site.write(&["DELETE FROM users WHERE id = 4"]);
+        site.write(&["INSERT INTO users VALUES (4, 44, NULL)"]);
+        let listed = conflicts(&site.undo(&[&deleted]).args(["--json", "--execute"]).run());
+        assert_eq!(
+            listed,
+            ["orders id = 2: another row has taken its parent's key", "users id = 4: its key has been taken since"]
+        );
+        let again = site.write(&["DELETE FROM users WHERE id = 4"]);
+        site.undo(&[&deleted, &again]).run().assert_refused(&["deleted a parent twice"]);
+        site.write(&["ALTER TABLE orders DROP FOREIGN KEY of_user"]);
+        site.assert_not_undone(&again, &["has since lost a foreign key"]);
+        if site.source.flavour() == redoubt_kit::Flavour::MariaDb {
+            let replaced = site.write(&["CREATE OR REPLACE TABLE orders (id INT PRIMARY KEY) SELECT 9 id"]);
+            site.assert_not_undone(&replaced, &["does not have what that took away"]);
+        }
+    });
+}

@@ -138,7 +138,7 @@ impl Catalogue {
             let is_whole = format!("{:016x}", hash.digest()) == file.checksum;
             if is_whole { Ok(()) } else { Err(flaw(manifest, file, "does not have its checksum")) }
         };
-        let checks = Vec::from_iter(manifest.files().map(|file| check(file)));
+        let checks = Vec::from_iter(manifest.files().map(check));
         stream::iter(checks).buffered(REQUESTS_AT_ONCE).try_collect().await
     }
 
@@ -207,11 +207,14 @@ impl Identity {
 
 /// Finds the oldest binlog that a backup in the same storage needs, and remembers it for as long as the backups stay.
 #[derive(Default)]
-pub struct OldestNeeded(tokio::sync::Mutex<(Vec<String>, Option<(String, LogFile)>)>);
+pub struct OldestNeeded(tokio::sync::Mutex<(Vec<String>, Option<FirstBinlog>)>);
+
+/// A backup's id, and the first binlog that it needs.
+type FirstBinlog = (String, LogFile);
 
 impl OldestNeeded {
-    /// The backup's id and the file. A backup that the log does not continue needs none of it.
-    pub async fn find(&self, storage: &Storage, resources: &Resources) -> Result<Option<(String, LogFile)>> {
+    /// A backup that the log does not continue needs none of it.
+    pub async fn find(&self, storage: &Storage, resources: &Resources) -> Result<Option<FirstBinlog>> {
         let objects = storage.list().await?;
         let catalogue = Catalogue::new(storage.clone(), &objects);
         let (ids, mut known) = (catalogue.finished(), self.0.lock().await);

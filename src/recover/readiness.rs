@@ -109,7 +109,8 @@ async fn assess(
             Err(error.clone().at("the last drill"))
         }
         Some(Drill { error: Some(error), .. }) => {
-            Ok(readiness.warnings.push(format!("the last drill failed: {}", error.cause)))
+            readiness.warnings.push(format!("the last drill failed: {}", error.cause));
+            Ok(())
         }
         _ => Ok(()),
     }

@@ -16,6 +16,9 @@ use crate::replay::job::Job;
 use crate::target::Session;
 use crate::target::applier::{Applier, EventBatch};
 
+/// The columns that an event's image has, and the row that they come from.
+type EventImage<'a> = (&'a [usize], &'a [Cell<'a>]);
+
 /// `None` if no table needs one, and for a preview, which only says so if there is none to be had.
 pub async fn applier(job: &Job, log: Option<&Log>, tables: &Tables, session: &mut Session) -> Result<Option<Applier>> {
     let triggered = Vec::from_iter(tables.live.iter().filter(|live| live.map.is_some()).map(|live| &live.table.name));
@@ -64,7 +67,7 @@ pub fn statements(live: &LiveTable, repairs: &[RowRepair<'_>], applier: &Applier
     };
     let all = Vec::from_iter(0..*width);
     for row in repairs {
-        let (verb, images): (Verb, &[(&[usize], &[Cell<'_>])]) = match row.repair {
+        let (verb, images): (Verb, &[EventImage<'_>]) = match row.repair {
             Repair::Reinsert => (Verb::Insert, &[(&all, row.before())]),
             Repair::Remove => (Verb::Delete, &[(&live.key, row.found_as)]),
             Repair::PutBack(columns) => (Verb::Update, &[(&live.key, row.found_as), (columns, row.before())]),

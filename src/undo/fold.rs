@@ -92,7 +92,10 @@ impl Folder<'_> {
             return Err(reused_key(live, self.mistake));
         }
         match (fields.layout, row.changes) {
-            (ARRIVAL, _) => return Ok(row.has_arrival = true),
+            (ARRIVAL, _) => {
+                row.has_arrival = true;
+                return Ok(());
+            }
             // Another foreign key has removed it already.
             (REBUILT, 1..) if row.images[1].is_empty() => return Ok(()),
             (_, 0) => {

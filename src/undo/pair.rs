@@ -7,6 +7,9 @@ use crate::model::{Cell, Cells};
 
 pub type RowCells<'a> = Vec<Cell<'a>>;
 
+/// Tells whether a column of the live row holds a cell.
+pub type Holds<'a> = &'a dyn Fn(usize, Cell<'_>) -> bool;
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pair<'a> {
     pub before: Option<RowCells<'a>>,
@@ -81,9 +84,9 @@ impl<'a> Pair<'a> {
         written.iter().copied().filter(move |&at| both.is_none_or(|(before, after)| before[at] != after[at]))
     }
 
-    /// `now` is `None` if the row is not there, and otherwise tells whether a column holds a cell.
-    pub fn judge(&self, written: &[usize], now: Option<&dyn Fn(usize, Cell<'_>) -> bool>, overwrites: bool) -> Verdict {
-        let differing = |image: &[Cell<'_>], holds: &dyn Fn(usize, Cell<'_>) -> bool| {
+    /// `now` is `None` if the row is not there.
+    pub fn judge(&self, written: &[usize], now: Option<Holds<'_>>, overwrites: bool) -> Verdict {
+        let differing = |image: &[Cell<'_>], holds: Holds<'_>| {
             Vec::from_iter(self.compared(written).filter(|&at| !holds(at, image[at])))
         };
         let (repair, obstacle) = match (&self.before, &self.after, now) {

@@ -163,7 +163,10 @@ impl Rounds<'_> {
                     try_join_all(shares.zip(&mut self.sessions).map(|(some, session)| batch.run(some, session)));
                 let judged = self.job.resources.wait_for(running)?;
                 self.book(pile.place, wave.iter().zip(&pairs).zip(judged.iter().flatten()), &mut blocked)?;
-                self.job.resources.wait_for(async { Ok(self.pace.after(wave.len() as u64).await) })?;
+                self.job.resources.wait_for(async {
+                    self.pace.after(wave.len() as u64).await;
+                    Ok(())
+                })?;
             }
             Ok(())
         })?;

@@ -9,8 +9,8 @@ use std::sync::LazyLock;
 use jiff::civil::DateTime;
 use regex::bytes::Regex;
 
-use super::dump::{SLAVE_POS, patterns, text};
 use super::lines::Lines;
+use super::mysqldump::{SLAVE_POS, patterns, text};
 use super::record::local_time;
 use super::{CUT_SHORT, Flaw};
 use crate::model::TableName;

@@ -5,8 +5,8 @@
 
 mod body;
 mod directory;
-mod dump;
 mod lines;
+mod mysqldump;
 mod record;
 mod scripts;
 mod summary;
@@ -200,7 +200,7 @@ fn read_file(stream: impl Read, tail: impl FnOnce() -> io::Result<Option<File>>)
     } else if summary::is_xtrabackup_info(first) {
         summary::xtrabackup_info(&mut lines)
     } else {
-        dump::read(&mut lines, || if is_plain { tail() } else { Ok(None) })
+        mysqldump::read(&mut lines, || if is_plain { tail() } else { Ok(None) })
     }
 }
 

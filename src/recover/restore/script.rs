@@ -43,7 +43,7 @@ enum Part {
     /// Every connection has to.
     Setting(Vec<u8>),
     /// It runs alone.
-    Definition(Query, Logged),
+    Definition(Box<Query>, Logged),
 }
 
 pub struct Dump {
@@ -90,7 +90,7 @@ fn read(
             _ => {
                 let query = Query { sql, schema: schema.clone(), ..Query::default() };
                 let logged = sql::classify(&query);
-                Part::Definition(query, logged)
+                Part::Definition(Box::new(query), logged)
             }
         };
         let is_servers = match &part {
@@ -127,7 +127,10 @@ impl Dump {
         let (own, progress) = (resources.clone(), context.progress.clone());
         let reading = resources.blocking(move || {
             let mut base = Base::default();
-            read(&dump.scripts.clone(), &own, &progress, &mut |part| Ok(dump.note(part, &mut base, &progress)))?;
+            read(&dump.scripts.clone(), &own, &progress, &mut |part| {
+                dump.note(part, &mut base, &progress);
+                Ok(())
+            })?;
             base.tables = base.tables.iter().map(|name| spelling.of(name)).collect();
             Ok((dump, base))
         });
@@ -143,7 +146,7 @@ impl Dump {
     fn note(&mut self, part: Part, base: &mut Base, progress: &Progress) {
         let (query, logged) = match part {
             Part::Rows(sql) | Part::Setting(sql) => return self.longest = self.longest.max(sql.len() as u64),
-            Part::Definition(query, logged) => (query, logged),
+            Part::Definition(query, logged) => (*query, logged),
         };
         match logged {
             Logged::Ddl(statement) => match &statement.action {

@@ -53,15 +53,15 @@ impl Model {
         self.next_value += 1;
         match self.rng.u8(..10) {
             0 if after.contains_key(&id) && self.changes(&format!("DELETE FROM cells WHERE id = {id}")) => {
-                drop(self.deleted.insert(id))
+                self.deleted.insert(id);
             }
             1 if before.contains_key(&id) && !after.contains_key(&id) => {
-                if self.changes(&format!("INSERT IGNORE INTO cells VALUES ({id}, {value}, {value}, {value})")) {
-                    self.inserted.insert(id, [value; 3]);
-                }
+                let is_new =
+                    self.changes(&format!("INSERT IGNORE INTO cells VALUES ({id}, {value}, {value}, {value})"));
+                self.inserted.extend(is_new.then_some((id, [value; 3])));
             }
             _ if self.changes(&format!("UPDATE cells SET {} = {value} WHERE id = {id}", COLUMNS[column])) => {
-                drop(self.written.insert((id, column), value))
+                self.written.insert((id, column), value);
             }
             _ => {}
         }

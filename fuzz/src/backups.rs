@@ -30,8 +30,8 @@ pub fn backup(data: &[u8]) {
 /// No row is longer than the manifest says.
 fn rows(data: &[u8]) {
     let forms = [Form::Number, Form::Real, Form::Bytes, Form::Json];
-let table = Table { columns: forms.map(|form| Column { name: "c".to_owned(), form }).into(), ..Table::default() };
-let _ = table.read_row(data, &mut Default::default());
+    let table = Table { columns: forms.map(|form| Column { name: "c".to_owned(), form }).into(), ..Table::default() };
+    let _ = table.read_row(data, &mut Default::default());
     let text = [b"\n", table.insert(&table.name).as_bytes(), data].concat();
     for stored in [&chunk::compress(&text).expect("it is in memory"), data] {
         let Ok(mut reader) = RowReader::new(stored, &table, 64) else { continue };

@@ -16,7 +16,7 @@ use crate::model::binlog::{Hint, Query, Rows, Shape, TransactionSink, Verb};
 use crate::model::overrides::Guard;
 use crate::model::{Cell, Cells, Image};
 use crate::quota::Tab;
-use crate::replay::binlog::{Columns, Fate, hint};
+use crate::replay::binlog::{ColumnFate, Columns, hint};
 use crate::replay::job::Job;
 use crate::replay::rows::sort::Sorter;
 use crate::replay::rows::sort::entry::{Fields, KEYLESS, Version, encode_key};
@@ -79,17 +79,17 @@ impl Conversion {
             )
         })?;
         let hints = fates.iter().zip(&shape.columns).map(|(fate, logged)| match fate {
-            Fate::Kept(place) => hint(logged, &table.columns[*place]),
+            ColumnFate::Kept(place) => hint(logged, &table.columns[*place]),
             _ => Hint::default(),
         });
         Ok(Self {
             hints: hints.collect(),
             sources: (0..table.columns.len())
-                .map(|place| fates.iter().position(|fate| *fate == Fate::Kept(place)))
+                .map(|place| fates.iter().position(|fate| *fate == ColumnFate::Kept(place)))
                 .collect(),
-            lost: (0..fates.len()).filter(|&at| fates[at] == Fate::Lost).collect(),
+            lost: (0..fates.len()).filter(|&at| fates[at] == ColumnFate::Lost).collect(),
             is_whole,
-            is_aligned: fates.iter().enumerate().all(|(at, fate)| *fate == Fate::Kept(at)),
+            is_aligned: fates.iter().enumerate().all(|(at, fate)| *fate == ColumnFate::Kept(at)),
         })
     }
 

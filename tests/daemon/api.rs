@@ -29,7 +29,8 @@ fn reflection_and_health_are_on_and_the_reference_page_lists_every_call() {
         );
         assert!(answer.contains("200") && !answer.contains("grpc-status: 12"), "{answer}");
     }
-    for request in [SERVICE, RELAY_SERVICE].map(|service| json!({ "service": service }).to_string()) {
+    let services = [SERVICE, RELAY_SERVICE, "redoubt.v1.BackupService", "redoubt.v1.UndoService"];
+    for request in services.map(|service| json!({ "service": service }).to_string()) {
         assert!(daemon.grpcurl(&["-d", &request], &["grpc.health.v1.Health/Check"]).run().mentions("\"SERVING\""));
     }
     let probe = |path: &str| program("curl", &["-sSf", "--noproxy", "*", &format!("http://{probes}{path}")]).run();
@@ -40,7 +41,7 @@ fn reflection_and_health_are_on_and_the_reference_page_lists_every_call() {
     let is_call = |line: &&str| line.contains("` | operator |") || line.contains("` | viewer |");
     let mut documented: Vec<_> = page.lines().filter(is_call).map(|line| line.split('`').nth(1).unwrap()).collect();
     documented.sort();
-    let listed = [SERVICE, RELAY_SERVICE].map(|service| daemon.grpcurl(&[], &["list", service]).run().stdout).concat();
+    let listed = services.map(|service| daemon.grpcurl(&[], &["list", service]).run().stdout).concat();
     let mut listed = Vec::from_iter(listed.lines().filter_map(|line| line.rsplit('.').next()));
     listed.sort();
     assert_eq!(documented, listed);

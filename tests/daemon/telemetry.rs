@@ -13,9 +13,10 @@ fn list(value: &Value) -> impl Iterator<Item = &Value> {
     value.as_array().into_iter().flatten()
 }
 
+/// Without those that only a protected server has, which are checked with the backups.
 fn metric_names(text: &str) -> BTreeSet<&str> {
     let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
-    words.filter(|word| word.starts_with("redoubt_")).collect()
+    words.filter(|word| word.starts_with("redoubt_") && !word.starts_with("redoubt_protected_")).collect()
 }
 
 #[test]

@@ -58,7 +58,12 @@ fn a_dropped_table_is_brought_back_an_update_undone_and_then_the_whole_primary_r
     let mistake = primary.last_gtid();
     primary.exec("UPDATE shop.orders SET note = 'later' WHERE id = 1");
     wait_for_relay();
-    assert!(run(&history).assert_success().mentions(&format!("{mistake}  update  shop.orders  id = 1")));
+    let changes = run(&history);
+    assert!(
+        changes.assert_success().mentions(&format!("{mistake}  update  shop.orders  id = 1")),
+        "{}",
+        changes.stdout
+    );
     for block in [preview, undo] {
         run(&block.replace("0-1-57", &mistake)).assert_success();
     }

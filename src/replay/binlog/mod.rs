@@ -34,7 +34,7 @@ mod writer;
 
 use std::sync::Arc;
 
-pub use compare::columns::{Columns, Fate};
+pub use compare::columns::{ColumnFate, Columns};
 pub use driver::replay;
 pub use gtid_state::OUR_SERVER_ID;
 pub use origin::has_inherited_ledger;

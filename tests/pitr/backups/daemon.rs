@@ -1,5 +1,7 @@
 //! A protected server in the daemon: its schedule, its drills, its readiness and who may do what.
 
+use std::collections::BTreeSet;
+
 use redoubt_kit::daemon::Daemon;
 use redoubt_kit::{Flavour, scratch_dir, wait_until};
 use serde_json::{Value, json};
@@ -7,6 +9,11 @@ use serde_json::{Value, json};
 use super::whole_state;
 use crate::redoubt;
 use crate::stage::{Borrowed, file_uri};
+
+fn gauges(text: &str) -> BTreeSet<String> {
+    let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+    words.filter(|word| word.starts_with("redoubt_protected_")).map(str::to_owned).collect()
+}
 
 #[test]
 fn the_daemon_backs_up_and_drills_by_its_settings_and_tells_readiness() {
@@ -40,6 +47,9 @@ fn the_daemon_backs_up_and_drills_by_its_settings_and_tells_readiness() {
     whole_state(&scratch).assert_same_as(&untouched);
     let metrics = daemon.curl("/metrics", &["-H", "authorization: Bearer viewer-token-0123456789"]);
     assert!(metrics.contains("redoubt_protected_ready{server=\"shop\"} 1\n"), "{metrics}");
+    let named_in = |path: &str| gauges(&std::fs::read_to_string(path).unwrap());
+    assert_eq!(gauges(&metrics), named_in("docs/telemetry.md"));
+    assert!(named_in("examples/monitoring/alerts.yml").is_subset(&gauges(&metrics)));
 
     let id = daemon.call("ListBackups", json!({ "storage": "relay:shop" }))["backups"][0]["backup"]["id"].clone();
     let (delete, drill) =

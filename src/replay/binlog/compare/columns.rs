@@ -38,7 +38,7 @@ pub struct Columns {
 
 /// What has become of a logged column.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Fate {
+pub enum ColumnFate {
     /// Today's column at this place holds its values as they were.
     Kept(usize),
     /// The server works it out.
@@ -147,13 +147,14 @@ impl Columns {
     }
 
     /// Each logged column's fate, and whether a row gives all that is left of it today. `None` as for `pair`.
-    pub fn fates(&self, shape: &Shape, table: &Table) -> Option<(Vec<Fate>, bool)> {
+    pub fn fates(&self, shape: &Shape, table: &Table) -> Option<(Vec<ColumnFate>, bool)> {
         let is_hidden = |(at, logged): (usize, &ShapedColumn)| match &logged.name {
             Some(name) => name.starts_with("DB_ROW_HASH_"),
             None => at >= self.survivors.len() + self.others,
         };
         let hidden = shape.columns.iter().enumerate().map(is_hidden);
-        let mut fates = Vec::from_iter(hidden.map(|is_hidden| if is_hidden { Fate::Derived } else { Fate::Lost }));
+        let mut fates =
+            Vec::from_iter(hidden.map(|is_hidden| if is_hidden { ColumnFate::Derived } else { ColumnFate::Lost }));
         let mut is_whole = !self.has_redefined;
         for (survivor, at) in self.survivors.iter().zip(self.positions(shape, table)?) {
             let column = &table.columns[survivor.place];
@@ -161,9 +162,9 @@ impl Columns {
             let Some(at) = at.filter(|_| survivor.values == Values::Kept) else { continue };
             let logged = &shape.columns[at];
             fates[at] = match column.generated && !is_in_primary_key(survivor.place, table) {
-                true => Fate::Derived,
+                true => ColumnFate::Derived,
                 false if is_alike(logged, column) || logged.name.is_some() && suits(logged, column) => {
-                    Fate::Kept(survivor.place)
+                    ColumnFate::Kept(survivor.place)
                 }
                 false => return None,
             };

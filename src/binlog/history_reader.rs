@@ -305,7 +305,9 @@ impl HistoryReader {
         let next =
             "Add the missing part from another copy of the log, start from a later backup, or stop before the gap.";
         let error = Error::new(Code::LogIncomplete, format!("the log has a gap at {file}: {cause}"), next);
-        let Some(last) = self.latest.as_ref().map(Gtid::to_string) else { return error };
+        // A job that goes on from right before the gap has read no transaction.
+        let start = (!self.is_search && !self.have.is_empty()).then(|| self.have.to_string());
+        let Some(last) = self.latest.as_ref().map(Gtid::to_string).or(start) else { return error };
         let fields = serde_json::json!({ "until": { "gtid_set": last } });
         error.with_remedy(Remedy::new("To stop at the last transaction before the gap", "until", Some(&last), fields))
     }

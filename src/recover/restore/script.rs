@@ -63,7 +63,7 @@ fn read(
     progress: &Progress,
     visit: &mut dyn FnMut(Part) -> Result<()>,
 ) -> Result<()> {
-    let (mut schema, mut left_out) = (String::new(), false);
+    let (mut schema, mut left_out, mut has_tables, mut has_data) = (String::new(), false, false, false);
     scripts.each_statement(resources, &mut |sql, own_schema| {
         if let Some(own) = own_schema.filter(|own| **own != schema) {
             schema = own.to_owned();
@@ -77,6 +77,8 @@ fn read(
             schema = String::from_utf8_lossy(name).replace("``", "`");
             return if is_system_schema(&schema) { Ok(()) } else { visit(Part::Setting(sql)) };
         }
+        // A dump locks even a table that has no rows, unless it was told to leave the rows out.
+        has_data |= (has("rows").is_some() || sql.starts_with(b"LOCK TABLES")) && !is_system_schema(&schema);
         let part = match () {
             _ if has("load").is_some() => {
                 let cause = "its rows are in files for LOAD DATA, which a restore does not read";
@@ -101,8 +103,17 @@ fn read(
             _ => is_system_schema(&schema),
         };
         left_out |= is_servers;
+        if let Part::Definition(_, Logged::Ddl(ddl)) = &part {
+            has_tables |= !is_servers && matches!(ddl.action, Action::CreateTable { .. });
+        }
         if is_servers { Ok(()) } else { visit(part) }
     })?;
+    if has_tables && !has_data {
+        let error = Error::invalid("from_backup", "it defines tables and has no rows, like a dump made with --no-data");
+        return Err(error.with_next_step(
+            "Name a dump with the rows. If every table was empty, load this one with its own tool, and apply the log.",
+        ));
+    }
     if left_out {
         progress.skipped("what the dump has of accounts, and of the server's own schemas".to_owned());
     }

@@ -40,6 +40,18 @@ fn a_dump_is_loaded_and_continued_also_after_a_kill() {
 }
 
 #[test]
+fn a_dump_without_its_rows_is_refused_and_one_of_empty_tables_is_not() {
+    on_each("CREATE TABLE orders (id INT PRIMARY KEY)", |site| {
+        let empty = site.source.backup(&["shop"]);
+        site.write(&["INSERT INTO orders VALUES (1)"]);
+        let bare = site.source.backup_with(&["shop"], &["--no-data"]);
+        site.write(&["INSERT INTO orders VALUES (2)"]);
+        site.assert_refused(&["--from", bare.path().to_str().unwrap()], &["has no rows"]);
+        site.assert_restores(&["--from", empty.path().to_str().unwrap()]);
+    });
+}
+
+#[test]
 fn mydumpers_directory_is_loaded_and_continued() {
     let (mut site, dir) = (Site::new(Flavour::MariaDb, "DO 0"), scratch_dir());
     fill(&site);

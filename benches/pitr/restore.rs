@@ -56,7 +56,7 @@ pub fn compare(flavour: Flavour, target: &Target, options: &Options) {
     source.flush();
     let rows = Rows::export(&source, theirs.path());
     write(2);
-    let (at_end, end) = (checksums(&source), source.last_gtid());
+    let (at_end, end) = (checksums(&source), source.gtids());
     wait_until("the relay", || redoubt.command(["meta", "--storage", &uri]).run().mentions(&end));
     // With its tables gone, the source has no pages to write out during a measurement.
     source.exec("SET sql_log_bin = 0; DROP DATABASE sbtest");

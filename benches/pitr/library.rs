@@ -16,12 +16,14 @@ pub struct Library {
     shape: Workload,
     /// In the dump, which has a quarter as many readers and books.
     loans: u64,
+    /// Those that were made since.
+    later_loans: u64,
     rng: Rng,
 }
 
 impl Library {
     pub fn new(shape: Workload, loans: u64) -> Self {
-        Self { shape, loans: loans.max(400), rng: Rng::with_seed(1) }
+        Self { shape, loans: loans.max(400), later_loans: 0, rng: Rng::with_seed(1) }
     }
 
     fn text(&mut self, length: usize) -> String {
@@ -86,8 +88,10 @@ impl Library {
             Workload::Mixed => "USE sbtest; SET binlog_format = MIXED",
             _ => "USE sbtest",
         });
+        let last = self.loans + self.later_loans;
+        self.later_loans += transactions;
         for first in (0..transactions).step_by(TRANSACTIONS_PER_PACKET as usize) {
-            let ids = (first..transactions.min(first + TRANSACTIONS_PER_PACKET)).map(|n| self.loans + n + 1);
+            let ids = (first..transactions.min(first + TRANSACTIONS_PER_PACKET)).map(|n| last + n + 1);
             db.exec(&Vec::from_iter(ids).into_iter().map(|id| self.transaction(id)).collect::<String>());
         }
         2 * BOOKS_PER_LOAN + 4

@@ -281,6 +281,8 @@ pub enum Jobs {
         #[arg(long, value_name = "URI|NAME")]
         source: String,
         #[command(flatten)]
+        place: backups::Place,
+        #[command(flatten)]
         queued: Queued,
         #[command(flatten)]
         job: BackupFlags,
@@ -291,6 +293,8 @@ pub enum Jobs {
         /// The target: a URI, or a name from the daemon's settings
         #[arg(long, value_name = "URI|NAME")]
         target: String,
+        #[command(flatten)]
+        place: backups::Place,
         #[command(flatten)]
         queued: Queued,
         #[command(flatten)]
@@ -303,6 +307,8 @@ pub enum Jobs {
         #[arg(long, value_name = "URI|NAME")]
         target: String,
         #[command(flatten)]
+        place: backups::Place,
+        #[command(flatten)]
         queued: Queued,
         #[command(flatten)]
         job: super::undo::UndoFlags,
@@ -313,6 +319,8 @@ pub enum Jobs {
         /// A target that the daemon's settings mark as scratch
         #[arg(long, value_name = "NAME")]
         target: String,
+        #[command(flatten)]
+        place: backups::Place,
         #[command(flatten)]
         queued: Queued,
     },
@@ -397,23 +405,14 @@ pub struct Start {
     /// Binlogs: as --from, for a backup that the daemon is to read. A URI, a storage's name, or NAME/PATH
     #[arg(long, value_name = "URI|NAME", conflicts_with = "from")]
     pub from_backup: Option<String>,
-    /// An id of your own, which makes the command safe to repeat
-    #[arg(long, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
-    pub job_id: Option<String>,
-    /// A label for `jobs list`; may be repeated
-    #[arg(long = "label", value_name = "NAME=VALUE")]
-    pub labels: Vec<String>,
-    /// Show progress until the job ends, and exit with its outcome
-    #[arg(long)]
-    pub wait: bool,
+    #[command(flatten)]
+    pub queued: Queued,
     #[command(flatten)]
     pub job: JobFlags,
 }
 
 #[derive(Args)]
 pub struct Queued {
-    #[command(flatten)]
-    pub place: backups::Place,
     /// An id of your own, which makes the command safe to repeat
     #[arg(long, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub job_id: Option<String>,

@@ -143,26 +143,26 @@ fn uri_or_name(given: String) -> [String; 2] {
 pub async fn run(command: Jobs, daemon: &Daemon, json: bool) -> Outcome {
     let mut client = Client::new(connect(daemon)?);
     let (job, wait) = match command {
-        Jobs::Start(flags) => (client.start_apply(start_request(&flags).await?).await?.into_inner(), flags.wait),
-        Jobs::Backup { source, queued, job } => {
+        Jobs::Start(flags) => (client.start_apply(start_request(&flags).await?).await?.into_inner(), flags.queued.wait),
+        Jobs::Backup { source, place, queued, job } => {
             let ((job_id, labels), [source_uri, source]) = (queued.naming()?, uri_or_name(source));
-            let request = pb::StartBackupRequest { job_id, labels, source_uri, source, ..job.request(&queued.place) };
+            let request = pb::StartBackupRequest { job_id, labels, source_uri, source, ..job.request(&place) };
             (BackupServiceClient::new(connect(daemon)?).start_backup(request).await?.into_inner(), queued.wait)
         }
-        Jobs::Restore { target, queued, job } => {
+        Jobs::Restore { target, place, queued, job } => {
             let ((job_id, labels), [sink_uri, target]) = (queued.naming()?, uri_or_name(target));
-            let request = pb::StartRestoreRequest { job_id, labels, sink_uri, target, ..job.request(&queued.place)? };
+            let request = pb::StartRestoreRequest { job_id, labels, sink_uri, target, ..job.request(&place)? };
             (BackupServiceClient::new(connect(daemon)?).start_restore(request).await?.into_inner(), queued.wait)
         }
-        Jobs::Undo { target, queued, job } => {
+        Jobs::Undo { target, place, queued, job } => {
             let ((job_id, labels), [sink_uri, target]) = (queued.naming()?, uri_or_name(target));
-            let request = pb::StartUndoRequest { job_id, labels, sink_uri, target, ..job.request(&queued.place)? };
+            let request = pb::StartUndoRequest { job_id, labels, sink_uri, target, ..job.request(&place)? };
             (UndoServiceClient::new(connect(daemon)?).start_undo(request).await?.into_inner(), queued.wait)
         }
-        Jobs::Drill { target, queued } => {
+        Jobs::Drill { target, place, queued } => {
             let (job_id, labels) = queued.naming()?;
             let request =
-                pb::StartDrillRequest { job_id, labels, target, storage: queued.place.storage, ..Default::default() };
+                pb::StartDrillRequest { job_id, labels, target, storage: place.storage, ..Default::default() };
             (BackupServiceClient::new(connect(daemon)?).start_drill(request).await?.into_inner(), queued.wait)
         }
         Jobs::Resume { job_id, wait, resumable, choices } => {
@@ -214,12 +214,13 @@ async fn start_request(flags: &Start) -> Result<pb::StartApplyRequest> {
     // A variable that serves the local commands must not get in the way of --target.
     let is_from_variable = |uri: &String| std::env::var("REDOUBT_SINK_URI").is_ok_and(|value| value == *uri);
     let sink_uri = flags.sink_uri.clone().filter(|uri| flags.target.is_none() || !is_from_variable(uri));
+    let (job_id, labels) = flags.queued.naming()?;
     Ok(pb::StartApplyRequest {
-        job_id: flags.job_id.clone().unwrap_or_default(),
+        job_id,
         storage: flags.storage.clone(),
         sink_uri: sink_uri.unwrap_or_default(),
         target: flags.target.clone().unwrap_or_default(),
-        labels: pairs("labels", "NAME=VALUE", &flags.labels)?,
+        labels,
         from_backup: flags.from_backup.clone().unwrap_or_default(),
         ..flags.job.request().await?
     })

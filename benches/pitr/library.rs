@@ -16,14 +16,14 @@ pub struct Library {
     shape: Workload,
     /// In the dump, which has a quarter as many readers and books.
     loans: u64,
-    /// Those that were made since.
-    later_loans: u64,
+    /// Once the loans have been made, the state of `rng` before that.
+    lent_from: Option<Rng>,
     rng: Rng,
 }
 
 impl Library {
     pub fn new(shape: Workload, loans: u64) -> Self {
-        Self { shape, loans: loans.max(400), later_loans: 0, rng: Rng::with_seed(1) }
+        Self { shape, loans: loans.max(400), lent_from: None, rng: Rng::with_seed(1) }
     }
 
     fn text(&mut self, length: usize) -> String {
@@ -80,7 +80,7 @@ impl Library {
         }
     }
 
-    /// Returns about how many rows each transaction changes.
+    /// Returns about how many rows each transaction changes. A second call changes the very keys of the first again.
     pub fn lend(&mut self, source: &Source, transactions: u64) -> u64 {
         let mut db = source.connect();
         db.exec(match self.shape {
@@ -88,29 +88,33 @@ impl Library {
             Workload::Mixed => "USE sbtest; SET binlog_format = MIXED",
             _ => "USE sbtest",
         });
-        let last = self.loans + self.later_loans;
-        self.later_loans += transactions;
+        let (last, is_again) = (self.loans, self.lent_from.is_some());
+        self.rng = self.lent_from.get_or_insert(self.rng.clone()).clone();
         for first in (0..transactions).step_by(TRANSACTIONS_PER_PACKET as usize) {
             let ids = (first..transactions.min(first + TRANSACTIONS_PER_PACKET)).map(|n| last + n + 1);
-            db.exec(&Vec::from_iter(ids).into_iter().map(|id| self.transaction(id)).collect::<String>());
+            db.exec(&Vec::from_iter(ids).into_iter().map(|id| self.transaction(id, is_again)).collect::<String>());
         }
         2 * BOOKS_PER_LOAN + 4
     }
 
     /// One in fifty also strikes out a loan.
-    fn transaction(&mut self, id: u64) -> String {
+    fn transaction(&mut self, id: u64, is_again: bool) -> String {
         let (reader, books) = (self.rng.u64(..self.loans / 4), self.books());
-        let mut sql = format!(
-            "BEGIN; INSERT INTO loans VALUES {}; INSERT INTO items VALUES {};",
-            self.loan(id, reader),
-            Self::items(id, &books)
-        );
+        let (loan, items, desk) = (self.loan(id, reader), Self::items(id, &books), self.text(20));
+        let mut sql = match is_again {
+            false => format!(
+                "BEGIN; INSERT INTO loans VALUES {loan}; INSERT INTO items VALUES {items};
+                 INSERT INTO scans VALUES ({id}, {reader}, '{desk}');"
+            ),
+            true => format!(
+                "BEGIN; UPDATE loans SET state = 'back' WHERE id = {id}; UPDATE items SET fee = fee + 1 WHERE loan = {id};
+                 UPDATE scans SET desk = REVERSE(desk) WHERE id = {id};"
+            ),
+        };
         books.iter().for_each(|isbn| write!(sql, "UPDATE books SET lent = lent + 1 WHERE isbn = '{isbn}';").unwrap());
         write!(
             sql,
-            "UPDATE readers SET borrowed = borrowed + 1 WHERE id = {reader}; UPDATE loans SET state = 'due' WHERE id = {id} - 100;
-             INSERT INTO scans VALUES ({id}, {reader}, '{}');",
-            self.text(20)
+            "UPDATE readers SET borrowed = borrowed + 1 WHERE id = {reader}; UPDATE loans SET state = 'due' WHERE id = {id} - 100;"
         )
         .unwrap();
         if id.is_multiple_of(50) {

@@ -51,7 +51,7 @@ struct Options {
     /// In place of the workloads, time an undo of a million rows and a row's history in 2 GiB, on MariaDB.
     #[arg(long, conflicts_with = "restore")]
     undo: bool,
-    /// With --restore, three scripts in place of the library: one creates and fills `sbtest`, and two change it.
+    /// With --restore, three scripts in place of the library: one creates and fills `sbtest`, and two change the same keys.
     #[arg(long, value_delimiter = ',', requires = "restore")]
     sql: Vec<std::path::PathBuf>,
 }

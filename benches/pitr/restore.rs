@@ -71,7 +71,7 @@ pub fn compare(flavour: Flavour, target: &Target, options: &Options) {
     let ours = checked(&at_middle, &|| run(&["restore", "--sink-uri", &sink, "--until", &middle]));
     print("restore", "redoubt", &ours, &ours, None);
     let doubled = checked(&at_end, &|| run(&["restore", "--sink-uri", &sink]));
-    print("restore", "redoubt, twice the log", &doubled, &ours, None);
+    print("restore", "redoubt, twice the log on the same keys", &doubled, &ours, None);
     print("restore", "a bulk load", &checked(&at_middle, &|| timed(|| rows.load(&target.server))), &ours, None);
     let by_hand = || {
         target.server.restore(dump.path());

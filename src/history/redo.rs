@@ -15,7 +15,7 @@ use crate::model::{Cell, Cells, Change, ChangeSink, Ddl, Image, Layout, Range, T
 use crate::redo::Log;
 use crate::replay::progress::Progress;
 use crate::replay::rows::sort::Sorter;
-use crate::replay::rows::sort::entry::{Fields, KEYLESS};
+use crate::replay::rows::sort::entry::Fields;
 use crate::replay::rows::spool::{Spool, each_sorted};
 use crate::replay::rows::store::Store;
 use crate::resources::Resources;
@@ -157,17 +157,7 @@ impl ChangeSink for Gatherer {
         let content = xxh3_128_with_seed(new, xxh3_64(old) ^ seed).to_be_bytes();
         let key = &[&change.commit.to_be_bytes()[..], &change.start.to_be_bytes(), &[verb], &content].concat();
         let version = (change.commit, change.start);
-        self.1.push(&Fields {
-            segment: 0,
-            version,
-            layout: *layout,
-            file: 0,
-            flags: KEYLESS,
-            old_hash: 0,
-            key,
-            old,
-            new,
-        })
+        self.1.push(&Fields::whole(0, key, version, *layout, [old, new]))
     }
 }
 

@@ -7,13 +7,15 @@ use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use memchr::memmem;
+
 use super::choice::Choice;
 use super::log::{Commit, Follower, Pass, Visit};
 use super::naming::{Definition, Naming, as_text, spell};
 use crate::error::{Error, Result};
 use crate::filter::is_system_schema;
-use crate::model::binlog::{Hint, Query, Rows, Shape, TransactionSink, Verb};
-use crate::model::{Cell, Image, TableName};
+use crate::model::binlog::{Hint, Query, Rows, Shape, ShapedColumn, Size, TransactionSink, Verb};
+use crate::model::{Cell, Family, Image, TableName};
 use crate::quota::Tab;
 use crate::redact;
 use crate::sql::{Action, Clause, Logged, Statement, classify};
@@ -195,15 +197,35 @@ impl Searcher<'_> {
         reading
     }
 
-    /// Whether a key is the row's now. `is_at` compares the key's column with a text.
-    fn follows(&self, mut is_at: impl FnMut(usize, &str) -> bool) -> bool {
+    /// Those that the row may have now.
+    fn keys(&self) -> impl Iterator<Item = &Vec<String>> {
         let earlier = self.known.old_keys.iter().filter(|(_, until)| self.order() <= *until).map(|(key, _)| key);
-        let mut keys = [&self.question.key].into_iter().chain(&self.new_keys).chain(earlier);
-        keys.any(|key| key.iter().enumerate().all(|(at, value)| is_at(at, value)))
+        [&self.question.key].into_iter().chain(&self.new_keys).chain(earlier)
+    }
+
+    /// Whether a key is one of those. `is_at` compares the key's column with a text.
+    fn follows(&self, mut is_at: impl FnMut(usize, &str) -> bool) -> bool {
+        self.keys().any(|key| key.iter().enumerate().all(|(at, value)| is_at(at, value)))
+    }
+
+    /// Whether the event's bytes lack an integer that each of the row's keys has. That is far quicker than decoding it.
+    fn lacks_the_key(&self, rows: &dyn Rows, reading: &Reading) -> bool {
+        let (columns, event) = (&rows.shape().columns, rows.event().rows);
+        let lacks = |(&at, value): (&usize, &String)| match (&columns[at], value.parse::<i128>()) {
+            (ShapedColumn { family: Family::Integer, size: Size::Bytes(size), .. }, Ok(number)) => {
+                number.to_le_bytes().get(..usize::from(*size)).is_some_and(|bytes| memmem::find(event, bytes).is_none())
+            }
+            _ => false,
+        };
+        // A redo log's rows have no event.
+        !event.is_empty() && self.keys().all(|key| reading.key.iter().zip(key).any(lacks))
     }
 
     /// A quick look at the keys alone.
     fn may_have_the_row(&self, rows: &mut dyn Rows, reading: &Reading) -> Result<bool> {
+        if self.lacks_the_key(rows, reading) {
+            return Ok(false);
+        }
         let (shape, mut text, mut is_there) = (rows.shape().clone(), String::new(), false);
         rows.decode(&reading.key_hints, &mut |old, new| {
             for image in old.iter().chain(&new) {

@@ -183,12 +183,17 @@ impl Bookmark {
 
     /// `moved` says that `position` has passed the DDLs that have marks.
     pub async fn store(&self, slot: &mut Slot, moved: bool) -> Result<()> {
-        if !slot.fence.recorded {
-            return Ok(());
+        match self.storing(slot, moved)? {
+            Some(sql) => once::record(slot, &sql).await,
+            None => Ok(()),
         }
+    }
+
+    /// What `store` runs, for a transaction that has more to do. `None` without a ledger.
+    pub fn storing(&self, slot: &Slot, moved: bool) -> Result<Option<String>> {
         let mut statements = self.statements(&slot.fence.log)?;
         statements.extend(moved.then(|| format!("DELETE FROM redoubt.ddl WHERE log = {}", quoted(&slot.fence.log))));
-        once::record(slot, &statements.join("; ")).await
+        Ok(slot.fence.recorded.then(|| statements.join("; ")))
     }
 }
 

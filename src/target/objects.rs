@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 pub use grants::GlobalGrants;
 use jiff::Timestamp;
-pub use keys::{AllKeys, Effect, ForeignKey, all_keys, child_with_idle_key, keys_of};
+pub use keys::{AllKeys, Effect, ForeignKey, KeyColumns, all_keys, child_with_idle_key, key_columns, keys_of};
 
 use super::Session;
 use crate::error::Result;

@@ -15,7 +15,7 @@ use crate::error::Result;
 use crate::model::{Cell, Flavor};
 use crate::target::applier::Applier;
 use crate::target::column::{Column, Kind};
-use crate::target::read::{Keys, plain, same_json};
+use crate::target::read::{plain, same_json};
 use crate::target::{Connection, Fault, Row, Session};
 
 const LOCK_NOT_GRANTED: u16 = 3572;
@@ -170,17 +170,12 @@ impl Batch<'_> {
         let columns = &live.table.columns;
         let written = Vec::from_iter((0..columns.len()).filter(|&at| !columns[at].generated));
         let mut is_selected = Vec::from_iter((0..columns.len()).map(|at| live.key.contains(&at)));
-        let (mut keys, mut formulas) = (Keys::default(), BTreeSet::new());
+        let (mut images, mut formulas) = (Vec::new(), BTreeSet::new());
         let old_key = |pair: &'_ Pair<'_>| {
             pair.before.as_ref().is_some_and(|before| live.key.iter().any(|&at| before[at] != pair.latest()[at]))
         };
         for pair in pairs {
-            for image in [pair.latest()].into_iter().chain(pair.before.as_deref().filter(|_| old_key(pair))) {
-                keys.push(
-                    live.key.len() == 1,
-                    live.key.iter().map(|&at| (&columns[at], columns[at].value(image[at], zone))),
-                );
-            }
+            images.extend([pair.latest()].into_iter().chain(pair.before.as_deref().filter(|_| old_key(pair))));
             for at in pair.compared(&written) {
                 is_selected[at] = true;
                 let cells = pair.before.iter().chain(&pair.after).map(|image| image[at]);
@@ -198,7 +193,7 @@ impl Batch<'_> {
             .map(|(column, is_selected)| if is_selected { column.select_expression() } else { "0".into() });
         let mut sql =
             format!("SELECT {} FROM {} WHERE ", Vec::from_iter(list).join(","), live.table.name.quoted()).into_bytes();
-        keys.drain_into(&mut sql);
+        self.speller.write_has_key_of(&images, &mut sql);
         sql.extend(lock.bytes());
         let rows = connection.rows(sql).await?;
         let found = HashMap::<_, &Row>::from_iter(

@@ -19,7 +19,7 @@ use crate::quota::Tab;
 use crate::replay::binlog::{ColumnFate, Columns, hint};
 use crate::replay::job::Job;
 use crate::replay::rows::sort::Sorter;
-use crate::replay::rows::sort::entry::{Fields, KEYLESS, Version, encode_key};
+use crate::replay::rows::sort::entry::{Fields, Version, encode_key};
 use crate::target::{Session, Spelling};
 
 /// What an entry is, in its `layout`.
@@ -125,17 +125,7 @@ pub fn file(
     kind: u32,
     [old, new]: [&[u8]; 2],
 ) -> Result<()> {
-    sorter.push(&Fields {
-        segment: place as u32,
-        version,
-        layout: kind,
-        file: 0,
-        flags: KEYLESS,
-        old_hash: 0,
-        key,
-        old,
-        new,
-    })
+    sorter.push(&Fields::whole(place as u32, key, version, kind, [old, new]))
 }
 
 struct Gatherer<'a> {

@@ -6,10 +6,12 @@ use crate::model::{Cell, quote};
 use crate::target::column::{Column, Kind};
 use crate::target::keys::write_equality;
 use crate::target::literal::{Value, hex, write_hex};
+use crate::target::read::Keys;
 use crate::target::zone::Zone;
 
 /// A server tries the branches of a CASE one by one.
 const ROWS_A_CASE: usize = 100;
+const SHORTEST_RANGE: usize = 5;
 
 /// A repair, and the image with the key that its row has now.
 #[derive(Clone, Copy)]
@@ -127,15 +129,41 @@ impl Speller<'_> {
         }
     }
 
+    /// Ends a statement with the condition that picks these rows.
     fn write_keys(&self, rows: &[RowRepair<'_>], out: &mut Vec<u8>) {
-        let mut keys = crate::target::read::Keys::default();
-        for row in rows {
-            let values =
-                self.live.key.iter().map(|&at| (self.column(at), self.column(at).value(row.found_as[at], self.zone)));
-            keys.push(self.live.key.len() == 1, values);
-        }
-        keys.drain_into(out);
+        self.write_has_key_of(&Vec::from_iter(rows.iter().map(|row| row.found_as)), out);
         out.push(b';');
+    }
+
+    /// That a row has the key of one of these images. A server reads a range in a fraction of the time that it takes to
+    /// look up each key.
+    pub fn write_has_key_of(&self, images: &[&[Cell<'_>]], out: &mut Vec<u8>) {
+        let (key, mut listed) = (&self.live.key, Keys::default());
+        let number = |image: &[Cell<'_>]| match image[key[0]] {
+            Cell::Unsigned(number) if self.is_numbered() => Some(number),
+            _ => None,
+        };
+        let is_next = |one: &&[Cell<'_>], next: &&[Cell<'_>]| {
+            number(one).zip(number(next)).is_some_and(|(one, next)| next.checked_sub(one) == Some(1))
+        };
+        for mut run in images.chunk_by(is_next) {
+            // A scan also locks the row after its range, so that is left to be the run's own last one.
+            if let Some(first) = number(run[0]).filter(|_| run.len() >= SHORTEST_RANGE) {
+                let (name, last) = (quote(&self.column(key[0]).name), first + (run.len() as u64 - 2));
+                out.extend(format!("{name} BETWEEN {first} AND {last} OR ").bytes());
+                run = &run[run.len() - 1..];
+            }
+            for image in run {
+                let values = key.iter().map(|&at| (self.column(at), self.column(at).value(image[at], self.zone)));
+                listed.push(key.len() == 1, values);
+            }
+        }
+        listed.drain_into(out);
+    }
+
+    /// Whether the key is one integer.
+    fn is_numbered(&self) -> bool {
+        matches!(self.live.key[..], [at] if matches!(self.column(at).kind, Kind::Integer { .. }))
     }
 
     fn write_inserts(&self, rows: &[RowRepair<'_>], out: &mut Vec<u8>) {
@@ -167,8 +195,7 @@ impl Speller<'_> {
             !is_counted && kinds.iter().all(|kind| kind.is_some() && *kind == kinds[0])
         };
         let key = self.live.key[0];
-        let is_numbered = self.live.key.len() == 1 && matches!(self.column(key).kind, Kind::Integer { .. });
-        if rows.len() > 1 && is_numbered && !columns.contains(&key) && columns.iter().all(is_uniform) {
+        if rows.len() > 1 && self.is_numbered() && !columns.contains(&key) && columns.iter().all(is_uniform) {
             self.write_update_head(columns, out, |at, out| {
                 out.extend(format!("CASE {}", quote(&self.column(key).name)).bytes());
                 for row in rows {

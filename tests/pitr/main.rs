@@ -19,6 +19,7 @@ mod skips;
 mod stage;
 mod starts;
 mod statements;
+mod sweeps;
 mod target;
 mod tools;
 mod undo;

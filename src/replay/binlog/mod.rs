@@ -27,6 +27,7 @@ mod statement;
 mod steps;
 mod stop;
 mod survey;
+mod sweep;
 #[cfg(test)]
 mod tests;
 mod write_mode;

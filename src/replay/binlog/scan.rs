@@ -3,6 +3,7 @@
 //! So a gap, damage, or a statement that cannot be replayed is found before the first write.
 
 mod contents;
+mod sessions;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -325,13 +326,16 @@ impl<'a> LogScanner<'a> {
         for (_, more) in self.contents.rows.drain() {
             edit(&more.shapes[0].name, &|usage| usage.add(&more));
         }
-        for (reach, StatementTally { count, inexact, stranded, is_thread_specific, zones, .. }) in statements {
+        for (reach, StatementTally { count, inexact, stranded, is_thread_specific, is_unexplained, zones, .. }) in
+            statements
+        {
             let more = Statements {
                 first: transaction.clone(),
                 count,
                 inexact: Vec::from_iter(inexact.map(|why| (transaction.clone(), why))),
                 stranded: stranded.map(|name| (transaction.clone(), name)),
                 is_thread_specific,
+                unexplained: is_unexplained.then(|| transaction.clone()),
                 zones,
                 effects: Effects::default(),
             };
@@ -346,6 +350,13 @@ impl<'a> LogScanner<'a> {
             ));
         }
         self.scan.slices.extend((!self.slice.is_empty()).then_some(self.slice));
+        for (reach, statements) in self.scan.slices.iter_mut().flat_map(|slice| &mut slice.statements) {
+            let is_shadowed = |name: &&TableName| self.contents.sessions.shadowed.contains(&name.to_lowercase());
+            if let Some(name) = reach.names().find(is_shadowed).filter(|_| statements.is_thread_specific) {
+                let why = format!("a session's {name} is a temporary table that was open before the start");
+                statements.inexact.insert(0, (statements.first.clone(), why));
+            }
+        }
         LogScan { stop, ..self.scan }
     }
 }

@@ -87,6 +87,8 @@ pub struct Statements {
     /// The first that needs a temporary table which an earlier run created.
     pub stranded: Option<(Transaction, TableName)>,
     pub is_thread_specific: bool,
+    /// The first that is thread-specific for no reason that the log shows.
+    pub unexplained: Option<Transaction>,
     /// The time zones that they used, as SQL.
     pub zones: BTreeSet<String>,
     pub effects: Effects,
@@ -122,6 +124,7 @@ impl Statements {
         self.inexact.truncate(INEXACT_NAMED);
         self.stranded = self.stranded.take().or(later.stranded);
         self.is_thread_specific |= later.is_thread_specific;
+        self.unexplained = self.unexplained.take().or(later.unexplained);
         self.effects.add(later.effects);
         self.zones.extend(later.zones);
     }

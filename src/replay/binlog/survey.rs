@@ -8,7 +8,6 @@ use super::checks::not_exact;
 use super::effects::StoredPrograms;
 use super::selection::{self, OnTarget, Surroundings};
 use super::skips::Skips;
-use super::statement::Reach;
 use super::steps::{BinlogStep, Object};
 use super::stop::remedy;
 use super::{Replay, origin, scan};
@@ -79,14 +78,16 @@ pub fn survey(replay: &Replay, base: &Base, spelling: Spelling) -> Result<LogSur
         needed,
         ..Default::default()
     };
-    let asks_for_its_id =
-        |query: &Query| memchr::memmem::find(&query.sql.to_ascii_lowercase(), b"connection_id").is_some();
+    let is_thread_specific = |query: &Query| {
+        let sql = query.sql.to_ascii_lowercase();
+        ["connection_id", "temporary table"].iter().any(|word| memchr::memmem::find(&sql, word.as_bytes()).is_some())
+    };
     let mut definitions = base
         .programs
         .iter()
         .map(|(query, _)| query)
         .chain(scan.slices.iter().flat_map(|slice| &slice.steps).map(|step| &step.query));
-    let may_ask_for_its_id = definitions.any(asks_for_its_id);
+    let programs_may_explain = definitions.any(is_thread_specific);
     for slice in &scan.slices {
         survey.bytes += slice.bytes;
         for step in slice.steps.iter().filter(|step| step.runs()) {
@@ -103,19 +104,18 @@ pub fn survey(replay: &Replay, base: &Base, spelling: Spelling) -> Result<LogSur
             survey.follow(step, spelling);
         }
         for (reach, statements) in &slice.statements {
-            if statements.is_thread_specific
-                && !may_ask_for_its_id
-                && !explains_its_session(reach, statements.effects.routines.is_empty())
+            if let Some(transaction) = &statements.unexplained
+                && !programs_may_explain
+                && statements.effects.routines.is_empty()
             {
                 let cause = format!(
-                    "{} uses a temporary table that was open when the backup was taken, and that no backup holds",
-                    statements.first
+                    "{transaction} uses a temporary table that was open when the backup was taken, and that no backup holds"
                 );
                 let error = Error::new(Code::BackupUnusable, cause, "Start from an older backup, or take a new one.");
                 findings.refuse(error.in_field("backup").with_remedy(remedy(
                     "To stop before it",
                     "before",
-                    &statements.first,
+                    transaction,
                 )));
             }
             survey.routines.extend(statements.effects.routines.iter().cloned());
@@ -135,15 +135,6 @@ pub fn survey(replay: &Replay, base: &Base, spelling: Spelling) -> Result<LogSur
         survey.touched.extend(Vec::from_iter(reached.map(|key| key.child.clone())));
     }
     findings.conclude().map(|()| survey)
-}
-
-/// Whether a statement that its server has tied to its session shows why: by a temporary table that the log has created, or
-/// by asking for the session's id. A routine may do either.
-fn explains_its_session(reach: &Reach, calls_no_routine: bool) -> bool {
-    !calls_no_routine
-        || !reach.temporary_writes.is_empty()
-        || !reach.temporary_reads.is_empty()
-        || reach.calls.iter().any(|call| call.table == "connection_id")
 }
 
 impl LogSurvey {

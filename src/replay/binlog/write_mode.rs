@@ -2,7 +2,7 @@
 //!
 //! Folding needs whole images, a key, a log that holds every change, and a table in which SQL stores just the image. So
 //! these go in order: partial images, tables without a key, tables that statements read or write, tables that a skipped
-//! transaction touched, those around a cascade which the log leaves out, and those that cannot roll back, have triggers,
+//! transaction touched, those around a cascade that neither the log nor a sweep makes up for, and those that cannot roll back, have triggers,
 //! or compute what they store.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
@@ -63,6 +63,8 @@ pub struct WriteModes {
     pub statements: BTreeMap<Reach, StatementMode>,
     /// These may change in ways that no image shows, though the log may have no row of theirs.
     pub disturbed: BTreeSet<TableName>,
+    /// These have to be as on the source whenever the target checks a foreign key, though the log may have no row of theirs.
+    pub around_keys: HashSet<TableName>,
     /// Selected tables that depend on one that is not, with that one.
     pub orphans: BTreeMap<TableName, TableName>,
 }
@@ -117,14 +119,15 @@ type Cascading<'a> = BTreeMap<&'a TableName, Verbs>;
 
 impl WriteModes {
     pub fn of(slice: &Slice, snapshot: &SchemaSnapshot, job: &Job) -> Self {
-        Self::continuing(slice, None, snapshot, job)
+        Self::continuing(slice, None, &BTreeSet::new(), snapshot, job)
     }
 
     /// For a slice of which an earlier run has `begun` these tables in order. Those stay so, and the others stay folded
-    /// where they can.
+    /// where they can. The target need not run the cascades of the `swept` parents.
     pub fn continuing(
         slice: &Slice,
         begun: Option<&BTreeSet<TableName>>,
+        swept: &BTreeSet<&TableName>,
         snapshot: &SchemaSnapshot,
         job: &Job,
     ) -> Self {
@@ -133,13 +136,14 @@ impl WriteModes {
             Some(usage) => usage.is_selected,
             None => job.filter.selects(name) || snapshot.names.contains(name),
         };
-        let cascading = modes.follow_cascades(slice, snapshot, &is_selected);
+        let mut cascading = modes.follow_cascades(slice, snapshot, &is_selected);
+        cascading.retain(|name, _| !swept.contains(name));
         modes.find_absent_parents(slice, snapshot, &is_selected);
-        let around_keys = around_keys(slice, &cascading, snapshot);
+        modes.around_keys = around_keys(slice, &cascading, snapshot).into_iter().cloned().collect();
         for (name, usage) in slice.written() {
             let table = snapshot.catalog.table(name).map(|table| &**table);
             let is_foldable =
-                !(usage.is_partial || usage.is_in_statement || usage.is_tainted || around_keys.contains(name))
+                !(usage.is_partial || usage.is_in_statement || usage.is_tainted || modes.around_keys.contains(name))
                     && table.is_none_or(|table| key_of(table).is_some() && !table.is_versioned);
             let mode = OrderedMode {
                 cascades: cascading.get(name).copied().unwrap_or_default(),

@@ -1,4 +1,4 @@
-//! Writes slice after slice: its DDLs, then the changes in order, then the folded ones.
+//! Writes slice after slice: its DDLs, then the changes in order, then the folded ones, then the sweep.
 //!
 //! The bookmark says what a slice is about to do before it does it, so a resumed job can do the same.
 
@@ -14,8 +14,9 @@ use super::schema_snapshot::SchemaSnapshot;
 use super::slice::{Slice, Slices};
 use super::steps::BinlogStep;
 use super::stop::{describe, remedy};
+use super::sweep::Sweep;
 use super::write_mode::{Means, WriteModes, has_gaps};
-use crate::error::{Code, Error, Remedy, Result};
+use crate::error::{Class, Code, Error, Remedy, Result};
 use crate::ledger::Entry;
 use crate::ledger::bookmark::{Bookmark, InFlightSlice};
 use crate::ledger::fence::{DDL_SLOT, Slot};
@@ -63,6 +64,7 @@ pub struct SliceWriter<'a> {
 struct Prepared {
     gathered: Gathered,
     modes: WriteModes,
+    sweep: Arc<Sweep>,
 }
 
 impl<'a> SliceWriter<'a> {
@@ -128,9 +130,10 @@ impl<'a> SliceWriter<'a> {
                 Some(prepared) => prepared,
                 None => self.prepare(slice, session).await?,
             };
+            let sweep = prepared.sweep.clone();
             self.write_rows(slice, prepared, session).await?;
             self.check_restart(session).await?;
-            self.pass(slice, slices.coming.get(at + 1).map_or(stop, |next| &next.from)).await?;
+            self.pass(slice, sweep, slices.coming.get(at + 1).map_or(stop, |next| &next.from)).await?;
             for name in names_of(slice).iter().filter(|name| last_use[*name] == at) {
                 self.job.progress.table(name, |table| table.outstanding.clear());
             }
@@ -145,15 +148,19 @@ impl<'a> SliceWriter<'a> {
         if self.job.options.verify { verify::conclude(&self.job) } else { Ok(()) }
     }
 
-    /// Moves the bookmark past a slice that is on the target whole.
-    async fn pass(&mut self, slice: &Slice, position: &Point) -> Result<()> {
+    /// Moves the bookmark past a slice that is on the target but for its sweep.
+    async fn pass(&mut self, slice: &Slice, sweep: Arc<Sweep>, position: &Point) -> Result<()> {
         self.bookmark.position = position.clone();
         self.bookmark.done = slice.end;
         self.bookmark.in_flight = None;
         self.bookmark.ordered = (0, 0);
         let passed = slice.steps.iter().filter(|step| step.treatment != Treatment::Run);
         self.bookmark.ddls_passed.extend(passed.map(|step| (step.key.number, step.runs())));
-        self.bookmark.store(&mut self.ddl_slot, true).await?;
+        if sweep.is_empty() {
+            self.bookmark.store(&mut self.ddl_slot, true).await?;
+        } else {
+            sweep.commit_with(self.bookmark.storing(&self.ddl_slot, true)?, &mut self.ddl_slot).await?;
+        }
         self.job.progress.edit(|report| report.binlog.get_or_insert_default().checkpoint = position.clone());
         Ok(())
     }
@@ -209,10 +216,30 @@ impl<'a> SliceWriter<'a> {
 
     /// Decodes and checks a slice whose DDLs have run. It writes nothing.
     async fn prepare(&mut self, slice: &Slice, session: &mut Session) -> Result<Prepared> {
+        let in_flight = self.bookmark.in_flight.clone().filter(|_| self.bookmark.touched() > slice.start.transactions);
+        let begun = in_flight.as_ref().map(|in_flight| &in_flight.in_order);
+        let sweep = Sweep::plan(self.gatherer, slice, begun, self.snapshot, session).await?;
+        let may_be_mistaken =
+            in_flight.is_none() && sweep.with_reusable_keys().any(|name| slice.uses.contains_key(name));
+        match self.prepare_with(sweep, slice, in_flight.as_ref(), session).await {
+            // In order, the target tells a key that was used again from a change that is missing.
+            Err(error) if may_be_mistaken && error.code.class() == Class::Refusal => {
+                self.prepare_with(Sweep::default(), slice, None, session).await
+            }
+            prepared => prepared,
+        }
+    }
+
+    async fn prepare_with(
+        &mut self,
+        sweep: Sweep,
+        slice: &Slice,
+        in_flight: Option<&InFlightSlice>,
+        session: &mut Session,
+    ) -> Result<Prepared> {
         let (job, snapshot) = (self.job.clone(), &*self.snapshot);
         let mut findings = job.findings();
-        let in_flight = self.bookmark.in_flight.as_ref().filter(|_| self.bookmark.touched() > slice.start.transactions);
-        let modes = WriteModes::continuing(slice, in_flight.map(|in_flight| &in_flight.in_order), snapshot, &job);
+        let modes = sweep.modes(slice, in_flight.map(|in_flight| &in_flight.in_order), snapshot, &job);
         checks::check_current(&self.gatherer.replay, &session.target, slice, &modes, snapshot, &mut findings);
         if let Some(name) =
             in_flight.and_then(|in_flight| modes.in_order.keys().find(|name| !in_flight.in_order.contains(name)))
@@ -250,15 +277,18 @@ impl<'a> SliceWriter<'a> {
         }
         let begun = Vec::from_iter(gathered.folded.iter().filter(|ready| ready.unit.watermark.count > 0).cloned());
         self.executor.check_done(&begun, &Zone::fixed(0), session, &mut findings).await?;
-        rows::sample(&gathered.folded, &Zone::fixed(0), session).await?.judge_exactly(&mut findings);
+        // Another sample than the first run's could meet a key that was used again, too late to write it in order.
+        let is_unsure = |name: &TableName| in_flight.is_some() && sweep.with_reusable_keys().any(|child| child == name);
+        let sampled = Vec::from_iter(gathered.folded.iter().filter(|ready| !is_unsure(ready.unit.name())).cloned());
+        rows::sample(&sampled, &Zone::fixed(0), session).await?.judge_exactly(&mut findings);
         gathered.folded.retain(|ready| !ready.unit.is_only_sampled);
-        findings.conclude().map(|()| Prepared { gathered, modes })
+        findings.conclude().map(|()| Prepared { gathered, modes, sweep: Arc::new(sweep) })
     }
 
     async fn write_rows(
         &mut self,
         slice: &Slice,
-        Prepared { gathered, modes }: Prepared,
+        Prepared { gathered, modes, .. }: Prepared,
         session: &mut Session,
     ) -> Result<()> {
         let Gathered { folded, in_order, tables, .. } = gathered;

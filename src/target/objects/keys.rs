@@ -10,10 +10,13 @@ use super::DOING;
 use crate::error::Result;
 use crate::model::{Flavor, TableName, quote};
 use crate::target::catalog::is_table;
+use crate::target::literal::{quoted, quoted_list};
 use crate::target::{Row, Session};
 
 const KEY_COLUMNS: &str = "SELECT TABLE_SCHEMA, TABLE_NAME, CONSTRAINT_NAME, REFERENCED_TABLE_SCHEMA, \
     REFERENCED_TABLE_NAME FROM information_schema.KEY_COLUMN_USAGE WHERE REFERENCED_TABLE_NAME IS NOT NULL";
+
+const TABLES_PER_QUERY: usize = 1000;
 
 /// Bits of a key's `TYPE` in InnoDB's dictionary.
 const DELETE_CASCADES: u64 = 1;
@@ -50,10 +53,34 @@ pub struct ForeignKey {
     pub on_update: Effect,
 }
 
+/// Each constraint's pairs of column names, by child and parent.
+pub type KeyColumns = BTreeMap<(TableName, TableName), BTreeMap<String, Vec<(String, String)>>>;
+
 pub struct AllKeys {
     pub keys: Vec<ForeignKey>,
     /// Otherwise a table that the user cannot see may have more.
     pub is_complete: bool,
+}
+
+pub async fn key_columns(children: &BTreeSet<TableName>, session: &mut Session) -> Result<KeyColumns> {
+    let spelling = session.target.spelling;
+    let children: Vec<&TableName> = children.iter().collect();
+    let mut columns = KeyColumns::new();
+    for names in children.chunk_by(|a, b| a.schema == b.schema).flat_map(|names| names.chunks(TABLES_PER_QUERY)) {
+        let sql = format!(
+            "SELECT TABLE_SCHEMA, TABLE_NAME, REFERENCED_TABLE_SCHEMA, REFERENCED_TABLE_NAME, CONSTRAINT_NAME, COLUMN_NAME, \
+             REFERENCED_COLUMN_NAME FROM information_schema.KEY_COLUMN_USAGE WHERE TABLE_SCHEMA = {} AND TABLE_NAME IN ({}) \
+             AND REFERENCED_TABLE_NAME IS NOT NULL ORDER BY ORDINAL_POSITION",
+            quoted(&names[0].schema),
+            quoted_list(names.iter().map(|name| name.table.as_str()))
+        );
+        for row in session.rows("reading the target's foreign keys", sql).await? {
+            let name = |at: usize| spelling.of(&TableName::new(row.text(at), row.text(at + 1)));
+            let constraints = columns.entry((name(0), name(2))).or_default();
+            constraints.entry(row.text(4).into()).or_default().push((row.text(5).into(), row.text(6).into()));
+        }
+    }
+    Ok(columns)
 }
 
 pub async fn all_keys(session: &mut Session) -> Result<AllKeys> {

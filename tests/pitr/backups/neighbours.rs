@@ -44,6 +44,18 @@ fn a_temporary_table_that_was_open_during_a_backup_sends_the_restore_to_an_older
 }
 
 #[test]
+fn a_procedure_with_a_temporary_table_of_its_own_does_not_spoil_a_backup() {
+    on_each(TABLE, |site| {
+        site.write(&[
+            "CREATE PROCEDURE borrow() BEGIN SELECT COUNT(*) INTO @n FROM aside; DELETE FROM t WHERE id = 1; END",
+        ]);
+        site.backup();
+        site.write(&["SET binlog_format = STATEMENT", "CREATE TEMPORARY TABLE aside (id INT)", "CALL borrow()"]);
+        site.assert_restores(&[]);
+    });
+}
+
+#[test]
 fn definers_defaults_and_members_come_back_exactly_and_later_accounts_do_not() {
     let table = "CREATE TABLE t (id INT PRIMARY KEY, d VARCHAR(5) NOT NULL DEFAULT '👍', f FLOAT DEFAULT 1.2345678, \
         e ENUM('x', '👍'), s SET('a?', '🙂')) CHARSET utf8mb4; INSERT INTO t (id, e, s) VALUES (1, 2, 2), (2, 1, 1)";

@@ -18,10 +18,8 @@ use crate::replay::job::Job;
 use crate::target::Session;
 use crate::target::catalog::{Catalog, Table};
 use crate::target::column::{Column, Kind, Legible};
-use crate::target::literal::{quoted, quoted_list};
-use crate::target::objects::{Effect, ForeignKey};
+use crate::target::objects::{Effect, ForeignKey, key_columns};
 
-const TABLES_PER_QUERY: usize = 1000;
 const SLOTS_PER_CHANGE: u64 = 16;
 
 /// What happens to a parent's value.
@@ -65,9 +63,6 @@ pub struct Cascades {
     by_child: HashMap<TableName, Vec<usize>>,
     moments: Vec<Moment>,
 }
-
-/// Each constraint's pairs of column names, by child and parent.
-type KeyColumns = BTreeMap<(TableName, TableName), BTreeMap<String, Vec<(String, String)>>>;
 
 impl Cascades {
     /// The links of the tracked tables, and those that lead to them. `changes` is how many the stretch has.
@@ -257,25 +252,4 @@ fn relevant_keys<'a>(
         }
     }
     relevant
-}
-
-async fn key_columns(children: &BTreeSet<TableName>, session: &mut Session) -> Result<KeyColumns> {
-    let spelling = session.target.spelling;
-    let children: Vec<&TableName> = children.iter().collect();
-    let mut columns = KeyColumns::new();
-    for names in children.chunk_by(|a, b| a.schema == b.schema).flat_map(|names| names.chunks(TABLES_PER_QUERY)) {
-        let sql = format!(
-            "SELECT TABLE_SCHEMA, TABLE_NAME, REFERENCED_TABLE_SCHEMA, REFERENCED_TABLE_NAME, CONSTRAINT_NAME, COLUMN_NAME, \
-             REFERENCED_COLUMN_NAME FROM information_schema.KEY_COLUMN_USAGE WHERE TABLE_SCHEMA = {} AND TABLE_NAME IN ({}) \
-             AND REFERENCED_TABLE_NAME IS NOT NULL ORDER BY ORDINAL_POSITION",
-            quoted(&names[0].schema),
-            quoted_list(names.iter().map(|name| name.table.as_str()))
-        );
-        for row in session.rows("reading the target's foreign keys", sql).await? {
-            let name = |at: usize| spelling.of(&TableName::new(row.text(at), row.text(at + 1)));
-            let constraints = columns.entry((name(0), name(2))).or_default();
-            constraints.entry(row.text(4).into()).or_default().push((row.text(5).into(), row.text(6).into()));
-        }
-    }
-    Ok(columns)
 }

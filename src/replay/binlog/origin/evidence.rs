@@ -83,6 +83,14 @@ pub fn note_statements(job: &Job, slices: &[Slice]) {
              if the target stood exactly at the start"
         ));
     }
+    if let Some(first) =
+        slices.iter().flat_map(|slice| slice.statements.values()).find_map(|all| all.unexplained.as_ref())
+    {
+        job.progress.not_checked(format!(
+            "that the tables of {first} are real ones: it depends on its session, as if a temporary table had been open \
+             before the start"
+        ));
+    }
 }
 
 /// Restoring a dump does not drop the tables that an `earlier` recovery has created. They keep their times of creation.

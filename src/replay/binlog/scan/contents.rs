@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
+use super::sessions::Sessions;
 use crate::error::Result;
 use crate::ledger::bookmark::EventNumber;
 use crate::model::TableName;
@@ -21,6 +22,7 @@ pub struct StatementTally {
     pub inexact: Option<String>,
     pub stranded: Option<TableName>,
     pub is_thread_specific: bool,
+    pub is_unexplained: bool,
     pub zones: BTreeSet<String>,
     pub opening: Opening,
 }
@@ -37,6 +39,7 @@ pub struct TransactionContents {
     pub event: EventNumber,
     /// These and the rest outlast the transaction.
     pub temporaries: Temporaries,
+    pub sessions: Sessions,
     pub last_zone: Option<String>,
     /// Earlier runs have written up to here, and their temporary tables are gone.
     pub resumed_after: EventNumber,
@@ -53,7 +56,9 @@ impl TransactionContents {
 
     fn add_statement(&mut self, query: &Query, statement: RowStatement) {
         let (stranded, opening) = (self.stranded(&statement), Opening::of_statement(query, statement.reach.verbs));
+        let is_unexplained = statement.thread.is_some() && !self.sessions.explains(query.thread, &statement.reach);
         let tally = self.statements.entry(statement.reach).or_default();
+        tally.is_unexplained |= is_unexplained;
         tally.count += 1;
         tally.inexact = tally
             .inexact
@@ -105,6 +110,7 @@ impl TransactionSink for TransactionContents {
 
     fn query(&mut self, query: &Query) -> Result<()> {
         self.event.1 += 1;
+        self.sessions.note_drop(query);
         let logged = match self.temporaries.classify(query, self.event, self.spelling) {
             Classified::Other(logged) => logged,
             Classified::AmongRows(statement) => {

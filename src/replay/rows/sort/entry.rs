@@ -50,7 +50,12 @@ pub struct Fields<'a> {
     pub new: &'a [u8],
 }
 
-impl Fields<'_> {
+impl<'a> Fields<'a> {
+    /// An entry of which the sorter keeps both images whole, whatever else has its key.
+    pub fn whole(segment: u32, key: &'a [u8], version: Version, layout: u32, [old, new]: [&'a [u8]; 2]) -> Self {
+        Self { segment, version, layout, file: 0, flags: KEYLESS, old_hash: 0, key, old, new }
+    }
+
     pub fn size(&self) -> usize {
         HEADER + self.key.len() + self.old.len() + self.new.len()
     }
@@ -87,7 +92,7 @@ impl Fields<'_> {
 
     /// What is left of an entry that a later one overrides. `hash` is room for its new image.
     #[inline]
-    pub fn stub<'a>(&'a self, hash: &'a mut [u8; 8]) -> Fields<'a> {
+    pub fn stub<'s>(&'s self, hash: &'s mut [u8; 8]) -> Fields<'s> {
         *hash = self.new_hash().to_le_bytes();
         let new: &[u8] = if self.has(PUTS) { hash } else { &[] };
         Fields { flags: self.flags & !OLD_KEPT | STUB, old: &[], new, ..*self }

@@ -185,18 +185,22 @@ fn flaw(manifest: &Manifest, file: &File, how: &str) -> Error {
 }
 
 impl Identity {
+    /// Empty if the server has none of this name.
+    pub fn setting(&self, name: &str) -> &str {
+        self.settings.get(name).map_or("", String::as_str)
+    }
+
     /// Whether this server, with these GTIDs, can be the log's, its replica or its successor. Blocks.
     pub fn may_continue(&self, gtids: &GtidSet, log: &Log) -> bool {
         let Ok(end) = log.end() else { return true };
-        let setting = |name: &str| self.settings.get(name).map_or("", String::as_str);
         let is_same = |last: &SourceRecord| match &*last.server_uuid {
-            "" => last.server_id.to_string() == setting("server_id"),
-            uuid => uuid == setting("server_uuid"),
+            "" => last.server_id.to_string() == self.setting("server_id"),
+            uuid => uuid == self.setting("server_uuid"),
         };
         // MariaDB lists its last GTID for each domain and server.
         let has_writer = |gtid: Gtid| {
             let writer = gtid.to_string().trim_end_matches(|c: char| c.is_ascii_digit()).to_owned();
-            setting("gtid_binlog_state").split(',').any(|own| own.starts_with(&writer))
+            self.setting("gtid_binlog_state").split(',').any(|own| own.starts_with(&writer))
         };
         self.is_mariadb == (log.flavor() == Flavor::MariaDb)
             && (log.sources(&end, &end).last().is_none_or(is_same)

@@ -309,7 +309,10 @@ impl Manifest {
     /// Where a replay begins that continues this backup.
     pub fn start(&self) -> Start {
         let BinlogPosition { file, offset, gtids } = self.position.clone();
+        // The nodes of a Galera cluster share their id. MySQL's GTIDs tell servers apart by themselves.
+        let has_own_id = self.source.is_mariadb && self.source.setting("wsrep_on") != "ON";
         let backup = BackupRecord {
+            server_id: self.source.setting("server_id").parse().ok().filter(|_| has_own_id),
             finished_by: self.taken,
             finished: Timestamp::from_second(self.taken.as_second()).ok(),
             is_zone_known: true,

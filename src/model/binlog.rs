@@ -70,6 +70,8 @@ pub struct BackupRecord {
     pub is_zone_known: bool,
     /// The three numbers of the version of the server that its position belongs to.
     pub server_version: Option<String>,
+    /// That server's id, if no other with the same GTIDs may have it. Only Redoubt's own backups tell.
+    pub server_id: Option<u32>,
     /// It has no mark at its end, so it may have been cut short.
     pub is_end_unknown: bool,
     /// It does not show that its position was read at the moment of its snapshot.

@@ -147,7 +147,7 @@ impl Speller<'_> {
             number(one).zip(number(next)).is_some_and(|(one, next)| next.checked_sub(one) == Some(1))
         };
         for mut run in images.chunk_by(is_next) {
-            // A scan also locks the row after its range, so that is left to be the run's own last one.
+            // A scan also locks the row after its range, so the range ends before the run's last key.
             if let Some(first) = number(run[0]).filter(|_| run.len() >= SHORTEST_RANGE) {
                 let (name, last) = (quote(&self.column(key[0]).name), first + (run.len() as u64 - 2));
                 out.extend(format!("{name} BETWEEN {first} AND {last} OR ").bytes());

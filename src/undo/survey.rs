@@ -63,7 +63,11 @@ pub fn survey(job: &Job, pass: Pass<'_>, choice: Choice, spelling: Spelling) -> 
     job.progress.edit(|report| report.undo.get_or_insert_default().transactions = surveyor.transactions);
     surveyor.mistake.filter(|mistake| !mistake.changed.is_empty()).ok_or_else(|| {
         let error = Error::invalid("transactions", "what is chosen has changed no row of the selected tables");
-        error.with_next_step("Look the transaction up, and check the table rules.").with_remedy(Remedy::inspect())
+        error
+            .with_next_step(
+                "Look the transaction up, and check the table rules. For what a cascade did, select the parent too.",
+            )
+            .with_remedy(Remedy::inspect())
     })
 }
 

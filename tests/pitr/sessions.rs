@@ -180,9 +180,20 @@ fn a_temporary_table_from_before_the_start_is_not_taken_for_the_real_one_of_its_
         let start = stage.source.gtids();
         db.exec("DELETE FROM t WHERE id = 1");
         let undecided = stage.apply_from(&start).arg("--dry-run").run();
-        assert!(undecided.assert_success().mentions("are real ones"), "{undecided}");
+        assert!(undecided.assert_success().mentions("no temporary table was open"), "{undecided}");
         db.exec("DROP TEMPORARY TABLE t");
         stage.apply_from(&start).run().assert_refused(&["shop.t is a temporary table that was open before the start"]);
         stage.assert_untouched();
+    });
+}
+
+#[test]
+fn a_temporary_table_that_may_have_been_there_already_is_named_as_not_checked() {
+    on_each("CREATE TABLE t (id INT)", |stage| {
+        stage.write(
+            "SET binlog_format = STATEMENT; CREATE TEMPORARY TABLE IF NOT EXISTS kept (id INT);
+             INSERT INTO kept VALUES (1); INSERT INTO t SELECT id FROM kept",
+        );
+        assert!(stage.recover(&[]).mentions("no temporary table was open"));
     });
 }

@@ -54,6 +54,17 @@ fn the_children_of_deleted_parents_are_swept_once_wherever_a_run_is_killed() {
 }
 
 #[test]
+fn a_run_that_was_to_fold_them_can_still_be_stopped_early() {
+    on_each(&format!("{ORDERS}; CREATE TABLE plain (n INT) ENGINE = MyISAM"), |stage| {
+        let stop = stage.write(&format!("{DELETES}; INSERT INTO plain VALUES (1)"));
+        let expected = stage.source_state();
+        busy_work(stage);
+        stage.kill_at(1, "INSERT INTO `shop`.`plain` (`", Fault::Cut);
+        stage.recover_to(&expected, &["--until", &stop]);
+    });
+}
+
+#[test]
 fn parents_that_keep_their_keys_put_nothing_in_order() {
     on_each(ORDERS, |stage| {
         busy_work(stage);
@@ -70,6 +81,11 @@ fn what_a_sweep_would_get_wrong_is_left_to_the_target() {
         ("", "INSERT INTO note VALUES (10, 2, 1), (30, 2, 1)"),
         ("", "SET foreign_key_checks = 0; INSERT INTO note VALUES (50, 5, 0)"),
         ("ALTER TABLE note ADD u INT UNIQUE; UPDATE note SET u = id", "UPDATE note SET u = 10 WHERE id = 20"),
+        (
+            "CREATE TABLE tag (name VARCHAR(9) PRIMARY KEY, parent INT, FOREIGN KEY (parent) REFERENCES parent (id) ON DELETE CASCADE);
+             INSERT INTO tag VALUES ('abc', -1)",
+            "INSERT INTO tag VALUES ('ABC', 2)",
+        ),
         ("CREATE TRIGGER gone AFTER DELETE ON idle FOR EACH ROW UPDATE note SET n = n + 1", "DO 0"),
         (
             "CREATE TABLE tag (note INT, FOREIGN KEY (note) REFERENCES note (id) ON DELETE CASCADE); INSERT INTO tag VALUES (10)",

@@ -33,6 +33,7 @@ pub fn record(message: pb::BackupRecord) -> Result<BackupRecord> {
         finished: time(FIELD, message.finished)?,
         is_zone_known: message.zone_known,
         server_version: super::given(message.server_version),
+        server_id: None,
         is_end_unknown: message.end_unknown,
         may_be_inexact: message.may_be_inexact,
         leaves_gtids: message.leaves_gtids,

@@ -16,7 +16,7 @@ use crate::target::{Connection, Fault, Row, Target};
 const NOT_OWN: &str = "NOT IN ('information_schema', 'mysql', 'performance_schema', 'sys', 'redoubt')";
 const HOLLOW_ENGINES: [&str; 7] = ["MRG_MYISAM", "FEDERATED", "BLACKHOLE", "SPIDER", "CONNECT", "SPHINX", "OQGRAPH"];
 const BUILT_IN_ACCOUNTS: &str = "'mysql.sys', 'mysql.session', 'mysql.infoschema', 'mariadb.sys'";
-const SETTINGS: [&str; 10] = [
+const SETTINGS: [&str; 11] = [
     "gtid_binlog_state",
     "server_id",
     "server_uuid",
@@ -27,6 +27,7 @@ const SETTINGS: [&str; 10] = [
     "sql_mode",
     "system_time_zone",
     "time_zone",
+    "wsrep_on",
 ];
 
 pub async fn identity(target: &Target, connection: &mut Connection) -> Result<Identity, Fault> {

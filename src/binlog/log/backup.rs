@@ -119,7 +119,7 @@ impl<'a> Candidate<'a> {
 
     /// Why the backup cannot have been taken here.
     fn contradiction(&self, backup: &BackupRecord) -> Result<Option<String>> {
-        if let Some(cause) = self.other_version(backup)? {
+        if let Some(cause) = self.other_version(backup)?.or(self.namesake(backup)?) {
             return Ok(Some(cause));
         }
         let history_begun = self.history_begun()?;
@@ -140,6 +140,22 @@ impl<'a> Candidate<'a> {
         }
         let ended = backup.finished_after().map(|time| self.ended_before(time)).transpose()?.flatten();
         Ok(ended.map(|ended| format!("{}, and the log ends at {ended:.0}, before the backup", self.disagreement())))
+    }
+
+    /// Servers that are left with the default id give out the same GTIDs. A replica has another id than its source.
+    fn namesake(&self, backup: &BackupRecord) -> Result<Option<String>> {
+        let was_primary = self.earlier.as_ref().is_some_and(|earlier| earlier.is_own);
+        let Some(id) = backup.server_id.filter(|_| was_primary && !matches!(self.fit, Fit::Agrees(_))) else {
+            return Ok(None);
+        };
+        let files = self.place.file..self.file_set.epoch_of(self.place.file).files.end;
+        let is_alike =
+            locate::readable(self.file_set, files.clone())?.is_some_and(|(_, header)| header.server_id == id);
+        // Where this server's log ends, one that has replaced it may well go on.
+        let last = Earlier::before(self.file_set, Place { file: files.end - 1, offset: u64::MAX })?;
+        let goes_on = last.is_some_and(|last| last.end > self.place);
+        Ok((is_alike && goes_on)
+            .then(|| format!("{}, so it is of another server with the id {id}", self.disagreement())))
     }
 
     fn other_version(&self, backup: &BackupRecord) -> Result<Option<String>> {

@@ -8,6 +8,7 @@ mod sessions;
 use std::collections::{BTreeMap, BTreeSet};
 
 use contents::{StatementTally, TransactionContents};
+pub use sessions::Reason;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Replay;
@@ -326,16 +327,15 @@ impl<'a> LogScanner<'a> {
         for (_, more) in self.contents.rows.drain() {
             edit(&more.shapes[0].name, &|usage| usage.add(&more));
         }
-        for (reach, StatementTally { count, inexact, stranded, is_thread_specific, is_unexplained, zones, .. }) in
-            statements
-        {
+        for (reach, StatementTally { count, inexact, stranded, is_thread_specific, reason, zones, .. }) in statements {
             let more = Statements {
                 first: transaction.clone(),
                 count,
                 inexact: Vec::from_iter(inexact.map(|why| (transaction.clone(), why))),
                 stranded: stranded.map(|name| (transaction.clone(), name)),
                 is_thread_specific,
-                unexplained: is_unexplained.then(|| transaction.clone()),
+                unexplained: (reason != Reason::Own).then(|| transaction.clone()),
+                reason,
                 zones,
                 effects: Effects::default(),
             };

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::effects::Effects;
 use super::lineage::Identity;
 use super::origin::Opening;
+use super::scan::Reason;
 use super::statement::{Reach, Temporaries};
 use super::steps::BinlogStep;
 use crate::ledger::bookmark::Count;
@@ -87,8 +88,10 @@ pub struct Statements {
     /// The first that needs a temporary table which an earlier run created.
     pub stranded: Option<(Transaction, TableName)>,
     pub is_thread_specific: bool,
-    /// The first that is thread-specific for no reason that the log shows.
+    /// The first that may have used a temporary table from before the start.
     pub unexplained: Option<Transaction>,
+    /// The weakest that any of them has.
+    pub reason: Reason,
     /// The time zones that they used, as SQL.
     pub zones: BTreeSet<String>,
     pub effects: Effects,
@@ -125,6 +128,7 @@ impl Statements {
         self.stranded = self.stranded.take().or(later.stranded);
         self.is_thread_specific |= later.is_thread_specific;
         self.unexplained = self.unexplained.take().or(later.unexplained);
+        self.reason = self.reason.max(later.reason);
         self.effects.add(later.effects);
         self.zones.extend(later.zones);
     }

@@ -49,6 +49,8 @@ pub struct RowStatement {
     pub needs: Option<(EventNumber, TableName)>,
     /// Temporary tables to drop first, if the connection has them.
     pub drops: Vec<TableName>,
+    /// It creates a temporary table only if there is none, and the range shows none.
+    pub may_find_one: bool,
     /// It is a DROP, and so there is nothing else to do.
     pub only_drops: bool,
 }
@@ -151,7 +153,7 @@ impl SourceSession<'_> {
         statement.thread.iter_mut().for_each(|thread| thread.creates_at = Some(moment(self.event.0, self.event.1)));
         self.insert(&name, self.event);
         // A source that has crashed logs no DROP, and gives out its session ids again.
-        RowStatement { drops: Vec::from_iter(exists.then_some(name)), ..statement }
+        RowStatement { drops: Vec::from_iter(exists.then_some(name)), may_find_one: keeps_existing, ..statement }
     }
 
     fn drop(&mut self, names: &[TableName]) -> Classified {

@@ -105,6 +105,7 @@ pub fn survey(replay: &Replay, base: &Base, spelling: Spelling) -> Result<LogSur
         }
         for (reach, statements) in &slice.statements {
             if let Some(transaction) = &statements.unexplained
+                && statements.reason == scan::Reason::Unknown
                 && !programs_may_explain
                 && statements.effects.routines.is_empty()
             {

@@ -83,8 +83,11 @@ impl Sweep {
             Parent::new(name, mode.cascades, snapshot).filter(|_| is_plain_parent(name, mode.cascades, slice, snapshot))
         }));
         let changes: u64 = modes.in_order.keys().map(|name| slice.uses[name].changes).sum();
+        // A stop point can cut short a slice that an earlier run has begun to fold.
+        let is_free_to_choose = begun.is_none_or(|begun| modes.in_order.keys().all(|name| begun.contains(name)));
+        let is_small = is_free_to_choose && changes < fewest_changes();
         let is_tidb = session.target.flavor == Flavor::TiDb;
-        if parents.is_empty() || changes < fewest_changes() || !slice.statements.is_empty() || is_tidb {
+        if parents.is_empty() || is_small || !slice.statements.is_empty() || is_tidb {
             return Ok(Self::default());
         }
         let children = BTreeSet::from_iter(parents.iter().flat_map(|parent| parent.children.iter().cloned()));
@@ -219,6 +222,14 @@ fn children_of(
     Some(children)
 }
 
+/// Whether rows collide in this index just when the fold takes them for one.
+fn is_exact_key(index: &Index, table: &Table) -> bool {
+    key_of(table).is_some_and(|key| key.name == index.name)
+        && !index.prefixed
+        && !table.may_cover_period(index)
+        && index.columns.iter().flatten().all(|&at| table.columns[at].compares_bytes())
+}
+
 /// Whether this user's DELETE does just what the cascade did, and no row collides with one that waits for it.
 async fn can_sweep(
     children: &[Child],
@@ -228,9 +239,9 @@ async fn can_sweep(
     session: &mut Session,
 ) -> Result<bool> {
     let is_plain = |child @ Child { name, table, .. }: &Child| {
-        let is_key = |index: &Index| key_of(table).is_some_and(|key| key.name == index.name);
         let is_written = slice.uses.get(name).is_some_and(|usage| usage.changes > 0);
-        let may_collide = is_written && table.unique_indexes().any(|index| !is_key(index) && !child.is_in(index));
+        let may_collide =
+            is_written && table.unique_indexes().any(|index| !is_exact_key(index, table) && !child.is_in(index));
         let is_selected = slice.uses.get(name).map_or_else(|| job.filter.selects(name), |usage| usage.is_selected);
         let has_triggers = !table.triggers.is_empty() || snapshot.may_have_triggers(name);
         is_selected && !(may_collide || has_triggers || table.is_versioned || has_gaps(job, name, false))

@@ -1,8 +1,8 @@
 //! Restoring some tables, onto a side server and beside the live ones.
 
-use redoubt_kit::scratch_dir;
+use redoubt_kit::{Flavour, scratch_dir};
 
-use super::{on_each, whole_state};
+use super::{Site, on_each, whole_state};
 
 const SHOP: &str = "CREATE TABLE customers (id INT PRIMARY KEY); CREATE TABLE other (id INT PRIMARY KEY); \
     CREATE TABLE rates (n INT); INSERT INTO rates VALUES (3); INSERT INTO other VALUES (1); \
@@ -87,4 +87,18 @@ fn a_filter_restores_its_tables_and_those_that_they_depend_on() {
         assert!(tables.contains(&"customers".to_owned()) && !tables.contains(&"other".to_owned()), "{tables:?}");
         assert!(found.rows["shop.orders"] == source.rows["shop.orders"] && found.rows["the accounts"].is_empty());
     });
+}
+
+#[test]
+fn a_table_beside_the_live_ones_draws_from_the_live_sequence() {
+    let setup = "CREATE SEQUENCE ids NOCACHE; CREATE TABLE t (id INT PRIMARY KEY DEFAULT NEXTVAL(ids), n INT)";
+    let mut site = Site::new(Flavour::MariaDb, setup);
+    site.write(&["INSERT INTO t (n) VALUES (1)"]);
+    site.backup();
+    let (last, sink) = (site.write(&["INSERT INTO t (n) VALUES (2)"]), site.source.uri_with(""));
+    site.write(&["INSERT INTO t (n) VALUES (3)"]);
+    let flags = ["--filter", "shop.t", "--into", "rescue", "--until", &last];
+    site.command(&["restore", "--sink-uri", &sink]).args(flags).run().assert_success();
+    site.source.exec("INSERT INTO rescue.t (n) VALUES (9)");
+    assert_eq!(site.source.lines("SELECT id, n FROM rescue.t ORDER BY id"), ["1\t1", "2\t2", "4\t9"]);
 }

@@ -1,8 +1,11 @@
 //! What a backup and a restore must not take for their own: other servers, other tables, and sessions' temporary ones.
 
-use super::{on_each, whole_state};
+use redoubt_kit::source::Source;
+use redoubt_kit::{Flavour, scratch_dir};
+
+use super::{Site, on_each, whole_state};
 use crate::redoubt;
-use crate::stage::session;
+use crate::stage::{file_uri, session};
 
 const TABLE: &str = "CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1), (2)";
 
@@ -29,6 +32,27 @@ fn another_servers_backup_is_refused() {
         let other = site.target.uri_with("");
         site.command(&["backup", "--source-uri", &other]).run().assert_refused(&["shares no history"]);
     });
+}
+
+#[test]
+fn the_log_of_a_mariadb_is_not_replayed_on_the_backup_of_another_with_its_id() {
+    let mut site = Site::new(Flavour::MariaDb, TABLE);
+    site.write(&["INSERT INTO t VALUES (3)"]);
+    let twin = Source::start(Flavour::MariaDb, &[&format!("--server-id={}", site.source.server_id())]);
+    twin.exec(&format!("CREATE DATABASE shop; USE shop; {TABLE}, (7), (8)"));
+    site.command(&["backup", "--source-uri", &twin.uri_with("")]).run().assert_success();
+    site.assert_refused(&[], &["another server with the id"]);
+}
+
+#[test]
+fn a_schema_that_the_source_keeps_out_of_its_binlog_is_named() {
+    for flavour in Flavour::private() {
+        let (source, dir) = (Source::start(flavour, &["--binlog-ignore-db=cache"]), scratch_dir());
+        source.exec(&format!("CREATE DATABASE cache; USE cache; {TABLE}"));
+        let backup = redoubt().command(["backup", "--source-uri", &source.uri_with("")]);
+        let output = backup.args(["--storage", &file_uri(dir.path())]).run();
+        assert!(output.assert_success().mentions("what changes in cache after the backup"), "{output}");
+    }
 }
 
 #[test]

@@ -120,3 +120,21 @@ fn moved_keys_swapped_values_and_a_later_rename_are_followed() {
         );
     });
 }
+
+#[test]
+fn runs_of_keys_go_back_whole_and_a_lock_on_the_row_after_one_holds_up_nothing() {
+    let rows = (-8..30).chain(i128::from(i64::MAX) - 6..=i128::from(i64::MAX)).map(|id| format!("({id}, {})", id % 7));
+    let table = format!(
+        "CREATE TABLE t (id BIGINT PRIMARY KEY, n INT); INSERT INTO t VALUES {}",
+        Vec::from_iter(rows).join(",")
+    );
+    on_each(&table, |site| {
+        let all = "SELECT id, n FROM shop.t ORDER BY id";
+        let (before, gtid) = (site.source.lines(all), site.write(&["UPDATE t SET n = 9 WHERE id NOT IN (10, 12, 20)"]));
+        let mut other = session(&site.source);
+        other.exec("BEGIN; UPDATE t SET n = 9 WHERE id = 10; UPDATE t SET n = 9 WHERE id = 20");
+        site.undo(&[&gtid]).arg("--execute").run().assert_success();
+        other.exec("ROLLBACK");
+        assert_eq!(site.source.lines(all), before);
+    });
+}

@@ -87,8 +87,7 @@ pub fn note_statements(job: &Job, slices: &[Slice]) {
         slices.iter().flat_map(|slice| slice.statements.values()).find_map(|all| all.unexplained.as_ref())
     {
         job.progress.not_checked(format!(
-            "that the tables of {first} are real ones: it depends on its session, as if a temporary table had been open \
-             before the start"
+            "that no temporary table was open at the start, which no backup would hold: {first} may have used one"
         ));
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::sessions::Sessions;
+use super::sessions::{Reason, Sessions};
 use crate::error::Result;
 use crate::ledger::bookmark::EventNumber;
 use crate::model::TableName;
@@ -22,7 +22,7 @@ pub struct StatementTally {
     pub inexact: Option<String>,
     pub stranded: Option<TableName>,
     pub is_thread_specific: bool,
-    pub is_unexplained: bool,
+    pub reason: Reason,
     pub zones: BTreeSet<String>,
     pub opening: Opening,
 }
@@ -56,9 +56,11 @@ impl TransactionContents {
 
     fn add_statement(&mut self, query: &Query, statement: RowStatement) {
         let (stranded, opening) = (self.stranded(&statement), Opening::of_statement(query, statement.reach.verbs));
-        let is_unexplained = statement.thread.is_some() && !self.sessions.explains(query.thread, &statement.reach);
+        let reason =
+            statement.thread.as_ref().map_or(Reason::Own, |_| self.sessions.reason(query.thread, &statement.reach));
+        let reason = if statement.may_find_one { Reason::Possible } else { reason };
         let tally = self.statements.entry(statement.reach).or_default();
-        tally.is_unexplained |= is_unexplained;
+        tally.reason = tally.reason.max(reason);
         tally.count += 1;
         tally.inexact = tally
             .inexact

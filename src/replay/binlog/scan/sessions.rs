@@ -10,41 +10,51 @@ use crate::model::binlog::Query;
 use crate::replay::binlog::statement::Reach;
 use crate::sql::{self, Logged};
 
-/// Beyond this many, the oldest sessions are forgotten.
 const REMEMBERED: usize = 4096;
 
 /// All names are in lower case.
 #[derive(Default)]
 pub struct Sessions {
     /// Those that have shown a reason for the flag.
-    explained: BTreeSet<u32>,
+    with_reason: BTreeSet<u32>,
     /// The tables that a session's flagged statements name, and that are taken for real ones.
     suspects: BTreeSet<(u32, TableName)>,
     /// Those of them that the session has then dropped as temporary.
     pub shadowed: BTreeSet<TableName>,
 }
 
-fn remember<T: Ord>(set: &mut BTreeSet<T>, item: T) {
-    if set.len() == REMEMBERED {
-        set.pop_first();
-    }
-    set.insert(item);
+/// What the log shows of why a statement is flagged, from the most to the least.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reason {
+    /// It has one of its own, or is not flagged.
+    #[default]
+    Own,
+    /// It may belong to one CALL with an earlier statement that had one. Or it creates a table unless that is there.
+    Possible,
+    Unknown,
 }
 
 impl Sessions {
-    /// Takes a flagged statement, and returns whether the log shows a reason for that.
-    pub fn explains(&mut self, session: u32, reach: &Reach) -> bool {
+    /// Takes a flagged statement.
+    pub fn reason(&mut self, session: u32, reach: &Reach) -> Reason {
         for name in &reach.temporary_writes {
             self.suspects.remove(&(session, name.clone()));
         }
-        for name in reach.names().filter(|name| !reach.temporary_writes.contains(&name.to_lowercase())) {
-            remember(&mut self.suspects, (session, name.to_lowercase()));
+        let real = reach.names().map(TableName::to_lowercase).filter(|name| !reach.temporary_writes.contains(name));
+        self.suspects.extend(real.map(|name| (session, name)));
+        // The sessions from before the start have the lowest ids.
+        while self.suspects.len() > REMEMBERED {
+            self.suspects.pop_last();
         }
         let asks_for_its_id = reach.calls.iter().any(|call| call.table == "connection_id");
-        if asks_for_its_id || !reach.temporary_writes.is_empty() || !reach.temporary_reads.is_empty() {
-            remember(&mut self.explained, session);
+        if !asks_for_its_id && reach.temporary_writes.is_empty() && reach.temporary_reads.is_empty() {
+            return if self.with_reason.contains(&session) { Reason::Possible } else { Reason::Unknown };
         }
-        self.explained.contains(&session)
+        if self.with_reason.len() == REMEMBERED {
+            self.with_reason.pop_first();
+        }
+        self.with_reason.insert(session);
+        Reason::Own
     }
 
     /// Takes every statement.

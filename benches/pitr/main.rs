@@ -54,6 +54,9 @@ struct Options {
     /// With --restore, three scripts in place of the library: one creates and fills `sbtest`, and two change the same keys.
     #[arg(long, value_delimiter = ',', requires = "restore")]
     sql: Vec<std::path::PathBuf>,
+    /// With --restore, how often the restores and the bulk load take turns. Each one's median counts.
+    #[arg(long, default_value = "3", requires = "restore")]
+    rounds: std::num::NonZeroUsize,
 }
 
 const HEADING: &str = "\

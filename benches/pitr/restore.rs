@@ -68,11 +68,18 @@ pub fn compare(flavour: Flavour, target: &Target, options: &Options) {
         assert_eq!(checksums(&target.server), expected, "the target differs from the source");
         sample
     };
-    let ours = checked(&at_middle, &|| run(&["restore", "--sink-uri", &sink, "--until", &middle]));
+    // Whatever comes first would also pay for the first use of the target's memory.
+    checked(&at_middle, &|| timed(|| rows.load(&target.server)));
+    let mut samples = [const { Vec::new() }; 3];
+    for _ in 0..options.rounds.get() {
+        samples[0].push(checked(&at_middle, &|| run(&["restore", "--sink-uri", &sink, "--until", &middle])));
+        samples[1].push(checked(&at_end, &|| run(&["restore", "--sink-uri", &sink])));
+        samples[2].push(checked(&at_middle, &|| timed(|| rows.load(&target.server))));
+    }
+    let [ours, doubled, bulk] = samples.map(median);
     print("restore", "redoubt", &ours, &ours, None);
-    let doubled = checked(&at_end, &|| run(&["restore", "--sink-uri", &sink]));
     print("restore", "redoubt, twice the log on the same keys", &doubled, &ours, None);
-    print("restore", "a bulk load", &checked(&at_middle, &|| timed(|| rows.load(&target.server))), &ours, None);
+    print("restore", "a bulk load", &bulk, &ours, None);
     let by_hand = || {
         target.server.restore(dump.path());
         target.pipe_files(&binlogs);
@@ -80,6 +87,11 @@ pub fn compare(flavour: Flavour, target: &Target, options: &Options) {
     if !options.no_yardsticks {
         print("restore", "the dump and the pipe", &checked(&at_middle, &|| timed(by_hand)), &ours, None);
     }
+}
+
+fn median(mut samples: Vec<Sample>) -> Sample {
+    samples.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+    samples.swap_remove(samples.len() / 2)
 }
 
 fn timed(work: impl FnOnce()) -> Sample {
@@ -147,7 +159,9 @@ impl Rows {
                 let load =
                     format!("{unchecked}; LOAD DATA LOCAL INFILE {file:?} INTO TABLE {table} CHARACTER SET utf8mb4");
                 let mut client = server.connected(&server.flavour().client_program());
-                assert!(client.args(["--local-infile", "-e", &load]).status().is_ok_and(|it| it.success()));
+                client.args(["--local-infile", "-e", &load]);
+                // On MariaDB two loads into one empty table can deadlock.
+                assert!((0..3).any(|_| client.status().is_ok_and(|it| it.success())), "the bulk load failed");
             }
         };
         std::thread::scope(|scope| (0..cores()).for_each(|_| drop(scope.spawn(work))));

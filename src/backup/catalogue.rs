@@ -185,11 +185,6 @@ fn flaw(manifest: &Manifest, file: &File, how: &str) -> Error {
 }
 
 impl Identity {
-    /// Empty if the server has none of this name.
-    pub fn setting(&self, name: &str) -> &str {
-        self.settings.get(name).map_or("", String::as_str)
-    }
-
     /// Whether this server, with these GTIDs, can be the log's, its replica or its successor. Blocks.
     pub fn may_continue(&self, gtids: &GtidSet, log: &Log) -> bool {
         let Ok(end) = log.end() else { return true };

@@ -52,6 +52,13 @@ pub struct Identity {
     pub settings: BTreeMap<String, String>,
 }
 
+impl Identity {
+    /// Empty if the server has none of this name.
+    pub fn setting(&self, name: &str) -> &str {
+        self.settings.get(name).map_or("", String::as_str)
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Definitions {

@@ -66,8 +66,17 @@ impl<'a> Candidate<'a> {
         let base = |name| FileName::parse(name).map(|name| name.base);
         let is_alike = base(typed) == base(&self.point.file.name);
         // Where this server was a replica, the backup may be of its source.
-        let was_primary = self.earlier.as_ref().is_some_and(|earlier| earlier.is_own);
-        Ok(if is_alike && was_primary { Fit::Disagrees } else { Fit::Foreign })
+        Ok(if is_alike && self.was_primary() { Fit::Disagrees } else { Fit::Foreign })
+    }
+
+    fn was_primary(&self) -> bool {
+        self.earlier.as_ref().is_some_and(|earlier| earlier.is_own)
+    }
+
+    /// The last transactions up to the end of a file, if the last of them lies after the start.
+    fn after_start(&self, file: usize) -> Result<Option<Earlier>> {
+        let last = Earlier::before(self.file_set, Place { file, offset: u64::MAX })?;
+        Ok(last.filter(|last| last.end > self.place))
     }
 
     /// When a file was begun, if it says so. A session whose clock is ahead can have rotated the log.
@@ -110,11 +119,7 @@ impl<'a> Candidate<'a> {
         if self.begun(last)?.is_some_and(|begun| begun.as_second() >= time.as_second()) {
             return Ok(None);
         }
-        let earlier = Earlier::before(self.file_set, Place { file: last, offset: u64::MAX })?;
-        Ok(earlier
-            .filter(|earlier| earlier.end > self.place)
-            .and_then(|earlier| earlier.latest())
-            .filter(|ended| *ended < time))
+        Ok(self.after_start(last)?.and_then(|earlier| earlier.latest()).filter(|ended| *ended < time))
     }
 
     /// Why the backup cannot have been taken here.
@@ -144,18 +149,15 @@ impl<'a> Candidate<'a> {
 
     /// Servers that are left with the default id give out the same GTIDs. A replica has another id than its source.
     fn namesake(&self, backup: &BackupRecord) -> Result<Option<String>> {
-        let was_primary = self.earlier.as_ref().is_some_and(|earlier| earlier.is_own);
-        let Some(id) = backup.server_id.filter(|_| was_primary && !matches!(self.fit, Fit::Agrees(_))) else {
+        let Some(id) = backup.server_id.filter(|_| self.was_primary() && !matches!(self.fit, Fit::Agrees(_))) else {
             return Ok(None);
         };
         let files = self.place.file..self.file_set.epoch_of(self.place.file).files.end;
         let is_alike =
             locate::readable(self.file_set, files.clone())?.is_some_and(|(_, header)| header.server_id == id);
         // Where this server's log ends, one that has replaced it may well go on.
-        let last = Earlier::before(self.file_set, Place { file: files.end - 1, offset: u64::MAX })?;
-        let goes_on = last.is_some_and(|last| last.end > self.place);
-        Ok((is_alike && goes_on)
-            .then(|| format!("{}, so it is of another server with the id {id}", self.disagreement())))
+        let is_contradicted = is_alike && self.after_start(files.end - 1)?.is_some();
+        Ok(is_contradicted.then(|| format!("{}, so it is of another server with the id {id}", self.disagreement())))
     }
 
     fn other_version(&self, backup: &BackupRecord) -> Result<Option<String>> {

@@ -77,6 +77,9 @@ impl Sweep {
         snapshot: &SchemaSnapshot,
         session: &mut Session,
     ) -> Result<Self> {
+        if !slice.statements.is_empty() || session.target.flavor == Flavor::TiDb {
+            return Ok(Self::default());
+        }
         let job = gatherer.replay.job.clone();
         let modes = WriteModes::of(slice, snapshot, &job);
         let mut parents = Vec::from_iter(modes.in_order.iter().filter_map(|(name, mode)| {
@@ -86,8 +89,7 @@ impl Sweep {
         // A stop point can cut short a slice that an earlier run has begun to fold.
         let is_free_to_choose = begun.is_none_or(|begun| modes.in_order.keys().all(|name| begun.contains(name)));
         let is_small = is_free_to_choose && changes < fewest_changes();
-        let is_tidb = session.target.flavor == Flavor::TiDb;
-        if parents.is_empty() || is_small || !slice.statements.is_empty() || is_tidb {
+        if parents.is_empty() || is_small {
             return Ok(Self::default());
         }
         let children = BTreeSet::from_iter(parents.iter().flat_map(|parent| parent.children.iter().cloned()));
@@ -99,11 +101,9 @@ impl Sweep {
 
         let mut sweep = Self::default();
         for (parent, deleted) in deleted::read(gatherer, slice, parents).await? {
-            let children = match deleted.is_empty() {
-                true => Some(Vec::new()),
-                false => children_of(&parent.name, &columns, &catalog, snapshot),
-            };
-            if let Some(children) = children
+            if deleted.is_empty() {
+                sweep.parents.insert(parent.name, Orphans::default());
+            } else if let Some(children) = children_of(&parent.name, &columns, &catalog, snapshot)
                 && can_sweep(&children, slice, snapshot, &job, session).await?
             {
                 sweep.parents.insert(parent.name, Orphans { deleted, children });
@@ -246,8 +246,8 @@ async fn can_sweep(
         let has_triggers = !table.triggers.is_empty() || snapshot.may_have_triggers(name);
         is_selected && !(may_collide || has_triggers || table.is_versioned || has_gaps(job, name, false))
     };
-    if children.is_empty() || !children.iter().all(is_plain) {
-        return Ok(children.is_empty());
+    if !children.iter().all(is_plain) {
+        return Ok(false);
     }
     let flavor = session.target.flavor;
     let probes = Vec::from_iter(children.iter().map(|child| unseen::probe(flavor, &format!("{} (0)", child.delete()))));

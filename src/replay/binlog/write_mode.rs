@@ -2,8 +2,8 @@
 //!
 //! Folding needs whole images, a key, a log that holds every change, and a table in which SQL stores just the image. So
 //! these go in order: partial images, tables without a key, tables that statements read or write, tables that a skipped
-//! transaction touched, those around a cascade that neither the log nor a sweep makes up for, and those that cannot roll back, have triggers,
-//! or compute what they store.
+//! transaction touched, those around a cascade that neither the log nor a sweep makes up for, and those that cannot roll
+//! back, have triggers, or compute what they store.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 

@@ -1,4 +1,4 @@
-//! Gives the allocator's free pages back to the system. Only glibc needs that.
+//! Keeps the allocator and the MySQL driver from holding on to memory that no quota counts.
 #![allow(unsafe_code)]
 
 /// glibc maps each huge buffer afresh, however much it has free, so call this before taking one.
@@ -12,6 +12,9 @@ pub fn trim() {
 
 /// Call before any thread starts.
 pub fn tune() {
+    // The driver's pool would keep 128 buffers for the life of the process, each as large as a statement that it once held.
+    // SAFETY: no other thread is there to read the environment, which is the only way to set this.
+    unsafe { std::env::set_var("MYSQL_ASYNC_BUFFER_SIZE_CAP", "0") };
     // SAFETY: mallopt takes two integers and only sets the allocator's parameters.
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     unsafe {

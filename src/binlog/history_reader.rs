@@ -55,7 +55,7 @@ pub struct HistoryReader {
     /// If this file has had a filler of DM's, which can stand for anything: the GTIDs since.
     filled: Option<GtidSet>,
     skipped_intricate: bool,
-    /// It looks for a start, and nothing that comes out of it is replayed.
+    /// Nothing that comes out of it is replayed.
     is_search: bool,
     /// A group has come out that no checksum covers.
     has_unverified: bool,
@@ -100,6 +100,11 @@ impl HistoryReader {
         history.is_search = true;
         history.check_opening(false)?;
         Ok(history)
+    }
+
+    /// For transactions that are not to be replayed, so that the result says nothing about them.
+    pub fn searching(self) -> Self {
+        Self { is_search: true, ..self }
     }
 
     pub fn reader(&self) -> &FileReader {

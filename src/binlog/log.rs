@@ -17,7 +17,7 @@ use super::file_set::{FileSet, Warn};
 use super::history_reader::HistoryReader;
 use super::locate;
 use crate::error::{Class, Code, Error, Result};
-use crate::model::binlog::{Binlog, CommitTime, Cursor, Located, LogFile, Point, Start};
+use crate::model::binlog::{Binlog, CommitTime, Cursor, Located, LogFile, Point, Start, TransactionSink, is_flaw};
 use crate::model::source::SourceRecord;
 use crate::model::{Flavor, GtidSet};
 use crate::resources::Resources;
@@ -165,6 +165,26 @@ impl Binlog for Log {
         let Some(file) = self.index(&point.file) else { return Ok(Vec::new()) };
         let earlier = Earlier::before(&self.file_set, Place { file, offset: point.offset })?;
         Ok(earlier.map(|earlier| earlier.commits.into()).unwrap_or_default())
+    }
+
+    fn visit_before(&self, point: &Point, bytes: u64, sink: &mut dyn TransactionSink) -> Result<bool> {
+        let Some(file) = self.index(&point.file) else { return Ok(true) };
+        match earlier::visit(&self.file_set, Place { file, offset: point.offset }, bytes, sink) {
+            Err(error) if is_flaw(&error) => Ok(false),
+            visited => visited.map(|()| true),
+        }
+    }
+
+    fn has_restarted(&self, earlier: &LogFile, later: &LogFile) -> Result<bool> {
+        let Some((earlier, later)) = self.index(earlier).zip(self.index(later)) else { return Ok(false) };
+        if self.file_set.files[earlier].epoch == self.file_set.files[later].epoch {
+            for file in earlier + 1..=later {
+                if self.file_set.file_header(file)?.is_some_and(|file_header| file_header.restarted) {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
     }
 
     fn file_time(&self, file: &LogFile) -> Result<Option<Timestamp>> {

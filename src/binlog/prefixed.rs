@@ -68,6 +68,16 @@ impl Binlog for Prefixed {
         self.log.commits_before(point)
     }
 
+    fn visit_before(&self, point: &Point, bytes: u64, sink: &mut dyn TransactionSink) -> Result<bool> {
+        // The names of that time must not become known to the range's programs.
+        let prefix = Prefix::new(self.prefix.text.clone(), []);
+        self.log.visit_before(point, bytes, &mut PrefixedSink { sink, prefix: &prefix, shapes: &mut HashMap::new() })
+    }
+
+    fn has_restarted(&self, earlier: &LogFile, later: &LogFile) -> Result<bool> {
+        self.log.has_restarted(earlier, later)
+    }
+
     fn file_time(&self, file: &LogFile) -> Result<Option<Timestamp>> {
         self.log.file_time(file)
     }

@@ -40,6 +40,14 @@ impl Binlog for Standstill {
         Ok(Vec::new())
     }
 
+    fn visit_before(&self, _: &Point, _: u64, _: &mut dyn TransactionSink) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn has_restarted(&self, _: &LogFile, _: &LogFile) -> Result<bool> {
+        Ok(false)
+    }
+
     fn file_time(&self, _: &LogFile) -> Result<Option<Timestamp>> {
         Ok(self.point.time)
     }

@@ -381,6 +381,13 @@ pub trait Binlog: Send + Sync {
     /// When the last few transactions before a point committed, oldest first. Empty if the log lacks them.
     fn commits_before(&self, point: &Point) -> Result<Vec<CommitTime>>;
 
+    /// Hands over what the server logged before a point, since it started. That begins with a file, the first to lie
+    /// `bytes` back or the oldest there is. False if damage ends it early.
+    fn visit_before(&self, point: &Point, bytes: u64, sink: &mut dyn TransactionSink) -> Result<bool>;
+
+    /// Whether one server wrote both files, and has started anew between their beginnings.
+    fn has_restarted(&self, earlier: &LogFile, later: &LogFile) -> Result<bool>;
+
     /// When the server began a file.
     fn file_time(&self, file: &LogFile) -> Result<Option<Timestamp>>;
 

@@ -35,6 +35,7 @@ pub enum Guard {
     Overwrite,
     LostChildren,
     OtherServer,
+    TemporaryRows,
 }
 
 /// What may follow a guard's name after a colon.
@@ -49,7 +50,7 @@ pub enum Scope {
 
 impl Guard {
     /// Every guard with its name, its scope, and what using it means.
-    pub const ALL: [(Self, &'static str, Scope, &'static str); 25] = [
+    pub const ALL: [(Self, &'static str, Scope, &'static str); 26] = [
         (Self::ChainBreak, "chain-break", Scope::Table, "To apply each key's last image despite the gaps"),
         (Self::TargetRows, "target-rows", Scope::Table, "To write over rows that the log does not know"),
         (Self::SchemaDifference, "schema-difference", Scope::Table, "To write despite the difference"),
@@ -80,6 +81,7 @@ impl Guard {
         (Self::Overwrite, "overwrite", Scope::Table, "To put the old values back over the later work"),
         (Self::LostChildren, "lost-children", Scope::Table, "To undo the rest, and leave those rows as they are"),
         (Self::OtherServer, "other-server", Scope::Nothing, "If it has the transactions all the same"),
+        (Self::TemporaryRows, "temporary-rows", Scope::Table, "If it was empty then, or its rows make no difference"),
     ];
 
     fn entry(self) -> (Self, &'static str, Scope, &'static str) {

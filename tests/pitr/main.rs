@@ -8,6 +8,7 @@ mod differential;
 mod events;
 mod filters;
 mod images;
+mod inherited;
 mod logs;
 mod memory;
 mod points;

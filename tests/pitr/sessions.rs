@@ -173,21 +173,6 @@ fn the_name_of_no_schema_is_never_taken_for_another() {
 }
 
 #[test]
-fn a_temporary_table_from_before_the_start_is_not_taken_for_the_real_one_of_its_name() {
-    on_each("CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1), (2)", |stage| {
-        let mut db = session(&stage.source);
-        db.exec("SET binlog_format = STATEMENT; CREATE TEMPORARY TABLE t (id INT); INSERT INTO t VALUES (1)");
-        let start = stage.source.gtids();
-        db.exec("DELETE FROM t WHERE id = 1");
-        let undecided = stage.apply_from(&start).arg("--dry-run").run();
-        assert!(undecided.assert_success().mentions("no temporary table was open"), "{undecided}");
-        db.exec("DROP TEMPORARY TABLE t");
-        stage.apply_from(&start).run().assert_refused(&["shop.t is a temporary table that was open before the start"]);
-        stage.assert_untouched();
-    });
-}
-
-#[test]
 fn a_temporary_table_that_may_have_been_there_already_is_named_as_not_checked() {
     on_each("CREATE TABLE t (id INT)", |stage| {
         stage.write(

@@ -1,7 +1,7 @@
 //! A source and a target that start out equal, on servers that the tests share in turn.
 
 use std::collections::BTreeMap;
-use std::ops::Deref;
+use std::ops::{Deref, DerefMut};
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
@@ -47,6 +47,12 @@ impl Deref for Borrowed {
 
     fn deref(&self) -> &Source {
         self.0.as_ref().expect("present until dropped")
+    }
+}
+
+impl DerefMut for Borrowed {
+    fn deref_mut(&mut self) -> &mut Source {
+        self.0.as_mut().expect("present until dropped")
     }
 }
 

@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use crate::binlog::cursor::commit_time;
+use crate::binlog::cursor::{Reader, commit_time};
 use crate::binlog::file_reader::FileReader;
 use crate::binlog::file_set::FileSet;
-use crate::error::Result;
-use crate::model::binlog::{Clock, CommitTime, is_flaw};
+use crate::binlog::history_reader::HistoryReader;
+use crate::binlog::locate;
+use crate::error::{Code, Result};
+use crate::model::binlog::{Clock, CommitTime, Cursor, TransactionSink, is_flaw};
 
 /// Enough to outvote a session that has set its own clock.
 const COMMITS_KEPT: usize = 16;
@@ -79,4 +81,40 @@ impl Earlier {
         };
         self.commits.iter().map(end).max()
     }
+}
+
+/// Hands over the transactions before a place, from the beginning that `first_file` chooses.
+pub fn visit(file_set: &Arc<FileSet>, place: Place, bytes: u64, sink: &mut dyn TransactionSink) -> Result<()> {
+    let mut file = first_file(file_set, place, bytes)?;
+    let history = HistoryReader::resume(file_set, file, &locate::beginning(file_set, file)?)?;
+    let mut cursor = Reader::new(file_set, history.searching());
+    while let Some(transaction) = cursor.advance()? {
+        while file < place.file && file_set.files[file].id != transaction.file {
+            file += 1;
+        }
+        if (Place { file, offset: transaction.bytes.start }) >= place {
+            break;
+        }
+        match cursor.visit(sink) {
+            // It is in the backup, and nobody has to replay it.
+            Err(error) if error.code == Code::LogUnsupported => {}
+            visited => visited?,
+        }
+    }
+    Ok(())
+}
+
+/// Goes back by `bytes`, and not past a start of the server or a missing file.
+fn first_file(file_set: &FileSet, place: Place, bytes: u64) -> Result<usize> {
+    let (mut file, mut covered) = (place.file, place.offset);
+    while covered < bytes
+        && file > file_set.epoch_of(file).files.start
+        && file_set.files[file - 1].number + 1 == file_set.files[file].number
+        && !file_set.files[file - 1].lacks_piece
+        && file_set.file_header(file)?.is_some_and(|file_header| !file_header.restarted)
+    {
+        file -= 1;
+        covered += file_set.files[file].size;
+    }
+    Ok(file)
 }

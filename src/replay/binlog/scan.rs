@@ -3,11 +3,13 @@
 //! So a gap, damage, or a statement that cannot be replayed is found before the first write.
 
 mod contents;
+pub mod inherited;
 mod sessions;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use contents::{StatementTally, TransactionContents};
+use inherited::Inherited;
 pub use sessions::Reason;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -22,7 +24,7 @@ use super::stop::{Stop, describe, with_transaction_remedies};
 use crate::error::{Code, Error, Remedy, Result};
 use crate::knob;
 use crate::ledger::bookmark::{Bookmark, Count};
-use crate::model::binlog::{Cursor, Point, Transaction};
+use crate::model::binlog::{Cursor, LogFile, Point, Transaction};
 use crate::model::{Gtid, Position, TableName};
 use crate::quota::Reservation;
 use crate::replay::job::stale;
@@ -82,6 +84,8 @@ struct LogScanner<'a> {
     contents: TransactionContents,
     most_bytes: u64,
     was_skipped: bool,
+    /// That of the last transaction.
+    file: LogFile,
     globals: BTreeMap<String, u64>,
 }
 
@@ -184,16 +188,20 @@ impl<'a> LogScanner<'a> {
                 accounts: replay.job.options.accounts,
                 resumed_after: bookmark.written(),
                 spelling,
+                inherited: Some(Inherited::new(replay.binlog.clone(), bookmark.origin.clone(), spelling)),
                 ..TransactionContents::default()
             },
             most_bytes: slice_bytes(),
             was_skipped: false,
+            file: bookmark.origin.file.clone(),
             globals: BTreeMap::new(),
         }
     }
 
     fn take(&mut self, transaction: &Transaction, is_skipped: bool, cursor: &mut dyn Cursor) -> Result<()> {
+        let has_lost_temporaries = self.enter(&transaction.file)?;
         let temporaries = self.contents.temporaries.clone();
+        self.contents.lack_of_step = None;
         self.contents.event = (self.slice.end.transactions + 1, 0);
         match cursor.visit(&mut self.contents) {
             // Nobody knows what an unreadable transaction touched, and the operator has chosen to do without it.
@@ -213,6 +221,7 @@ impl<'a> LogScanner<'a> {
         let is_pinned = before == in_flight_numbers.start
             || before == in_flight_numbers.end
             || is_skipped && !self.was_skipped
+            || has_lost_temporaries
             || self.is_full(&temporaries) && !in_flight_numbers.contains(&before);
         if is_pinned || !is_skipped && !self.contents.steps.is_empty() {
             self.cut(cursor.point(), is_pinned, temporaries)?;
@@ -241,6 +250,15 @@ impl<'a> LogScanner<'a> {
             self.slice.statements.clear();
         }
         if added > 0 { self.keep(added * BYTES_PER_REACH) } else { Ok(()) }
+    }
+
+    /// Whether the source has restarted on the way to this file while the range had temporary tables open.
+    fn enter(&mut self, file: &LogFile) -> Result<bool> {
+        if *file == self.file {
+            return Ok(false);
+        }
+        let last = std::mem::replace(&mut self.file, file.clone());
+        Ok(self.replay.binlog.has_restarted(&last, file)? && self.contents.end_sessions())
     }
 
     /// A run cannot resume where a temporary table is in use, so a slice goes on for a while rather than end there.
@@ -300,6 +318,7 @@ impl<'a> LogScanner<'a> {
             let part = self.slice.steps.len() as u64;
             let mut step = BinlogStep::new(transaction, (number, part), query, object, lineage, spelling);
             step.source = source.map(|source| (source, Effects::default()));
+            step.lack.clone_from(&self.contents.lack_of_step);
             self.slice.steps.push(step);
         }
         self.contents.globals.drain(..).for_each(|what| *self.globals.entry(what).or_default() += 1);
@@ -327,12 +346,15 @@ impl<'a> LogScanner<'a> {
         for (_, more) in self.contents.rows.drain() {
             edit(&more.shapes[0].name, &|usage| usage.add(&more));
         }
-        for (reach, StatementTally { count, inexact, stranded, is_thread_specific, reason, zones, .. }) in statements {
+        for (reach, StatementTally { count, inexact, stranded, lack, is_thread_specific, reason, zones, .. }) in
+            statements
+        {
             let more = Statements {
                 first: transaction.clone(),
                 count,
                 inexact: Vec::from_iter(inexact.map(|why| (transaction.clone(), why))),
                 stranded: stranded.map(|name| (transaction.clone(), name)),
+                lack: lack.map(|lack| (transaction.clone(), lack)),
                 is_thread_specific,
                 unexplained: (reason != Reason::Own).then(|| transaction.clone()),
                 reason,

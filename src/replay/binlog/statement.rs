@@ -4,7 +4,7 @@
 //! A temporary table hides a real one of its name, for one session. So `TRUNCATE t` is a step in one session, and a
 //! change among the rows in another.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::compare::moment;
@@ -62,13 +62,25 @@ pub enum Classified {
     Other(Logged),
 }
 
-/// By session and name, the event that created each. A copy is cheap.
+/// By session and name. A copy is cheap.
 #[derive(Clone, Default)]
-pub struct Temporaries(Arc<BTreeMap<(u32, TableName), EventNumber>>);
+pub struct Temporaries {
+    /// With the event that created each.
+    open: Arc<BTreeMap<(u32, TableName), EventNumber>>,
+    /// A crash has ended these on the source, and the target's connection may still have them.
+    orphans: Arc<BTreeSet<(u32, TableName)>>,
+}
 
 impl Temporaries {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.open.is_empty()
+    }
+
+    /// For a restart of the source. Returns whether any was open.
+    pub fn orphan(&mut self) -> bool {
+        let open = std::mem::take(&mut self.open);
+        Arc::make_mut(&mut self.orphans).extend(open.keys().cloned());
+        !open.is_empty()
     }
 
     /// Takes each statement of the log in turn.
@@ -79,7 +91,7 @@ impl Temporaries {
             Logged::CreateSelect(statement, dml) => {
                 Classified::Creation(statement, session.statement(dml, query.is_thread_specific))
             }
-            Logged::CreateTemporary { dml, keeps_existing } => {
+            Logged::CreateTemporary { dml, keeps_existing, .. } => {
                 Classified::AmongRows(session.create(dml, keeps_existing))
             }
             Logged::DropTemporary(names) => session.drop(&names),
@@ -103,17 +115,17 @@ impl SourceSession<'_> {
     }
 
     fn created(&self, name: &TableName) -> Option<EventNumber> {
-        self.temporaries.0.get(&self.key(name)).copied()
+        self.temporaries.open.get(&self.key(name)).copied()
     }
 
     fn remove(&mut self, name: &TableName) -> Option<EventNumber> {
         let key = self.key(name);
-        Arc::make_mut(&mut self.temporaries.0).remove(&key)
+        Arc::make_mut(&mut self.temporaries.open).remove(&key)
     }
 
     fn insert(&mut self, name: &TableName, created: EventNumber) {
         let key = self.key(name);
-        Arc::make_mut(&mut self.temporaries.0).insert(key, created);
+        Arc::make_mut(&mut self.temporaries.open).insert(key, created);
     }
 
     /// Without `is_thread_specific` it has used no temporary table, whatever a crash has kept out of the log.
@@ -153,7 +165,8 @@ impl SourceSession<'_> {
         statement.thread.iter_mut().for_each(|thread| thread.creates_at = Some(moment(self.event.0, self.event.1)));
         self.insert(&name, self.event);
         // A source that has crashed logs no DROP, and gives out its session ids again.
-        RowStatement { drops: Vec::from_iter(exists.then_some(name)), may_find_one: keeps_existing, ..statement }
+        let is_in_the_way = exists || self.temporaries.orphans.contains(&self.key(&name));
+        RowStatement { drops: Vec::from_iter(is_in_the_way.then_some(name)), may_find_one: keeps_existing, ..statement }
     }
 
     fn drop(&mut self, names: &[TableName]) -> Classified {

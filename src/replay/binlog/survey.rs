@@ -66,6 +66,7 @@ pub fn survey(replay: &Replay, base: &Base, spelling: Spelling) -> Result<LogSur
         OnTarget { triggers: &triggers.collect(), marks: &HashMap::new(), surroundings: &surroundings, spelling };
     let mut findings = job.findings();
     selection::select(replay, &mut scan, &mut bookmark, on_target, &mut findings);
+    scan::inherited::check(&scan.slices, "backup", &mut findings);
 
     let is_needed = |name: &&TableName| {
         job.filter.selects(name) || bookmark.followed.contains(name) || bookmark.brought_in.contains(name)
@@ -105,6 +106,7 @@ pub fn survey(replay: &Replay, base: &Base, spelling: Spelling) -> Result<LogSur
         }
         for (reach, statements) in &slice.statements {
             if let Some(transaction) = &statements.unexplained
+                && statements.lack.is_none()
                 && statements.reason == scan::Reason::Unknown
                 && !programs_may_explain
                 && statements.effects.routines.is_empty()

@@ -61,6 +61,8 @@ pub enum Logged {
     CreateTemporary {
         dml: Dml,
         keeps_existing: bool,
+        /// It was logged with a query that gives it rows.
+        is_filled: bool,
     },
     DropTemporary(Vec<TableName>),
     /// Why it is not understood.

@@ -60,8 +60,9 @@ pub fn classify(query: &Query, mut text: Scanner) -> Result<Logged, String> {
             let name = text.table(schema)?;
             let (reads, filling) = definition(query, text, &name)?;
             if temporary {
+                let is_filled = filling.is_some();
                 let dml = Dml { writes: vec![name], reads, ..filling.unwrap_or_default() };
-                return Ok(Logged::CreateTemporary { dml, keeps_existing: may_exist && !replaces });
+                return Ok(Logged::CreateTemporary { dml, keeps_existing: may_exist && !replaces, is_filled });
             }
             let action = Action::CreateTable { name, if_not_exists: may_exist, reads };
             match filling {

@@ -68,6 +68,19 @@ fn a_temporary_table_that_was_open_during_a_backup_sends_the_restore_to_an_older
 }
 
 #[test]
+fn rows_that_a_temporary_table_had_during_a_backup_send_the_restore_to_an_older_one() {
+    const CREATE: &str = "CREATE TEMPORARY TABLE IF NOT EXISTS kept (id INT)";
+    on_each(TABLE, |site| {
+        site.backup();
+        let mut db = session(&site.source);
+        db.exec(&format!("SET binlog_format = STATEMENT; {CREATE}; INSERT INTO kept VALUES (3)"));
+        site.backup();
+        db.exec(&format!("{CREATE}; INSERT INTO kept VALUES (4); INSERT INTO t SELECT id FROM kept"));
+        assert!(site.assert_restores(&[]).mentions("may have had rows"));
+    });
+}
+
+#[test]
 fn a_procedure_with_a_temporary_table_of_its_own_does_not_spoil_a_backup() {
     on_each(TABLE, |site| {
         site.write(&[

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
+use super::inherited::{Inherited, Lack};
 use super::sessions::{Reason, Sessions};
 use crate::error::Result;
 use crate::ledger::bookmark::EventNumber;
@@ -21,6 +22,7 @@ pub struct StatementTally {
     pub count: u64,
     pub inexact: Option<String>,
     pub stranded: Option<TableName>,
+    pub lack: Option<Lack>,
     pub is_thread_specific: bool,
     pub reason: Reason,
     pub zones: BTreeSet<String>,
@@ -33,6 +35,7 @@ pub struct TransactionContents {
     pub rows: HashMap<usize, Usage>,
     pub statements: BTreeMap<Reach, StatementTally>,
     pub steps: Vec<(Query, Object, Option<RowStatement>)>,
+    pub lack_of_step: Option<Lack>,
     /// The leading words of statements about the server as a whole.
     pub globals: Vec<String>,
     /// The last event that it has taken.
@@ -40,6 +43,8 @@ pub struct TransactionContents {
     /// These and the rest outlast the transaction.
     pub temporaries: Temporaries,
     pub sessions: Sessions,
+    /// Until the source restarts, and gives out its session ids again.
+    pub inherited: Option<Inherited>,
     pub last_zone: Option<String>,
     /// Earlier runs have written up to here, and their temporary tables are gone.
     pub resumed_after: EventNumber,
@@ -48,13 +53,19 @@ pub struct TransactionContents {
 }
 
 impl TransactionContents {
+    /// For a restart of the source. Returns whether the range had temporary tables open.
+    pub fn end_sessions(&mut self) -> bool {
+        self.inherited = None;
+        self.temporaries.orphan()
+    }
+
     /// A temporary table that the statement needs, and that only an earlier run had.
     fn stranded(&self, statement: &RowStatement) -> Option<TableName> {
         let (created, name) = statement.needs.as_ref()?;
         (*created <= self.resumed_after && self.resumed_after < self.event).then(|| name.clone())
     }
 
-    fn add_statement(&mut self, query: &Query, statement: RowStatement) {
+    fn add_statement(&mut self, query: &Query, statement: RowStatement, lack: Option<Lack>) {
         let (stranded, opening) = (self.stranded(&statement), Opening::of_statement(query, statement.reach.verbs));
         let reason =
             statement.thread.as_ref().map_or(Reason::Own, |_| self.sessions.reason(query.thread, &statement.reach));
@@ -68,12 +79,14 @@ impl TransactionContents {
             .or_else(|| query.obstacle.clone().filter(|_| !statement.only_drops))
             .or(statement.inexact);
         tally.stranded = tally.stranded.take().or(stranded);
+        tally.lack = tally.lack.take().or(lack);
         tally.is_thread_specific |= statement.thread.is_some();
         tally.zones.extend(context::logged_zone(&query.context).cloned());
         tally.opening.join(opening);
     }
 
-    fn add_step(&mut self, query: &Query, object: Object, source: Option<RowStatement>) {
+    fn add_step(&mut self, query: &Query, object: Object, source: Option<RowStatement>, lack: Option<Lack>) {
+        self.lack_of_step = self.lack_of_step.take().or(lack);
         let stranded = source.as_ref().and_then(|source| self.stranded(source));
         let reasons = [
             (!self.rows.is_empty() || !self.statements.is_empty(), "it follows rows in its transaction"),
@@ -113,14 +126,15 @@ impl TransactionSink for TransactionContents {
     fn query(&mut self, query: &Query) -> Result<()> {
         self.event.1 += 1;
         self.sessions.note_drop(query);
+        let lack = self.inherited.as_mut().map_or(Ok(None), |inherited| inherited.take(query))?;
         let logged = match self.temporaries.classify(query, self.event, self.spelling) {
             Classified::Other(logged) => logged,
             Classified::AmongRows(statement) => {
-                self.add_statement(query, statement);
+                self.add_statement(query, statement, lack);
                 return Ok(());
             }
             Classified::Creation(statement, source) => {
-                self.add_step(query, Object::Tables(statement), Some(source));
+                self.add_step(query, Object::Tables(statement), Some(source), lack);
                 return Ok(());
             }
         };
@@ -138,7 +152,7 @@ impl TransactionSink for TransactionContents {
             Logged::Unknown(why) => Object::Unknown(why),
             _ => Object::Unknown(String::new()),
         };
-        self.add_step(query, object, None);
+        self.add_step(query, object, None, lack);
         Ok(())
     }
 }

@@ -80,6 +80,12 @@ impl Reader {
         }
     }
 
+    /// For a look at the statements, with no memory to spare: see [`Events::skims`].
+    pub fn skimming(mut self) -> Self {
+        self.events.skims = true;
+        self
+    }
+
     fn step(&mut self) -> Result<Option<Transaction>> {
         if let Some(passed) = self.current.take() {
             track(&mut self.prepared, passed);

@@ -28,11 +28,13 @@ pub struct Events {
     zstd: Option<Decoder<'static>>,
     buffer: Vec<u8>,
     pub shows_statements: bool,
+    /// It reserves no memory for large events: a statement is cut short, and any other is left out.
+    pub skims: bool,
 }
 
 impl Events {
     pub fn new(resources: &Resources) -> Self {
-        Self { resources: resources.clone(), zstd: None, buffer: Vec::new(), shows_statements: false }
+        Self { resources: resources.clone(), zstd: None, buffer: Vec::new(), shows_statements: false, skims: false }
     }
 
     /// `input` is whole events. Those that only comment, or carry a file for LOAD DATA, are left out.
@@ -52,7 +54,9 @@ impl Events {
                     let unpacked = unpacked_size(format, &header, body);
                     if unpacked > USUAL_RECORD_BYTES {
                         *room = None;
-                        *room = self.resources.room_for_record(AN_EVENT, unpacked)?;
+                        if !self.skims {
+                            *room = self.resources.room_for_record(AN_EVENT, unpacked)?;
+                        }
                         if room.is_none() {
                             return Ok(());
                         }
@@ -64,7 +68,8 @@ impl Events {
         Ok(())
     }
 
-    /// Moves past an event that only has the text of the statement behind some rows, and shows its start if that is wanted.
+    /// Moves past an event of which only the start is wanted, and shows that: the text of the statement behind some rows,
+    /// or a large one while skimming.
     fn passes_over(
         &self,
         header: &Header,
@@ -72,7 +77,11 @@ impl Events {
         [trailer, file_trailer]: [usize; 2],
         each: &mut Each<'_>,
     ) -> Result<bool> {
-        if !self.shows_statements || !matches!(header.kind, kind::ANNOTATE_ROWS | kind::ROWS_QUERY) {
+        let is_skimmed = self.skims && u64::from(header.size) > USUAL_RECORD_BYTES;
+        if is_skimmed && header.kind != kind::QUERY {
+            return discard(input, header.size as usize).map(|()| true);
+        }
+        if !(is_skimmed || self.shows_statements && matches!(header.kind, kind::ANNOTATE_ROWS | kind::ROWS_QUERY)) {
             return Ok(false);
         }
         let end = (header.size as usize).saturating_sub(trailer).min(SHOWN_STATEMENT);

@@ -17,7 +17,7 @@ use super::file_set::{FileSet, Warn};
 use super::history_reader::HistoryReader;
 use super::locate;
 use crate::error::{Class, Code, Error, Result};
-use crate::model::binlog::{Binlog, CommitTime, Cursor, Located, LogFile, Point, Start, TransactionSink, is_flaw};
+use crate::model::binlog::{Binlog, CommitTime, Cursor, Located, LogFile, Point, Start, TransactionSink};
 use crate::model::source::SourceRecord;
 use crate::model::{Flavor, GtidSet};
 use crate::resources::Resources;
@@ -167,12 +167,9 @@ impl Binlog for Log {
         Ok(earlier.map(|earlier| earlier.commits.into()).unwrap_or_default())
     }
 
-    fn visit_before(&self, point: &Point, bytes: u64, sink: &mut dyn TransactionSink) -> Result<bool> {
-        let Some(file) = self.index(&point.file) else { return Ok(true) };
-        match earlier::visit(&self.file_set, Place { file, offset: point.offset }, bytes, sink) {
-            Err(error) if is_flaw(&error) => Ok(false),
-            visited => visited.map(|()| true),
-        }
+    fn visit_before(&self, point: &Point, bytes: u64, sink: &mut dyn TransactionSink) -> Result<()> {
+        let Some(file) = self.index(&point.file) else { return Ok(()) };
+        earlier::visit(&self.file_set, Place { file, offset: point.offset }, bytes, sink)
     }
 
     fn has_restarted(&self, earlier: &LogFile, later: &LogFile) -> Result<bool> {

@@ -68,7 +68,7 @@ impl Binlog for Prefixed {
         self.log.commits_before(point)
     }
 
-    fn visit_before(&self, point: &Point, bytes: u64, sink: &mut dyn TransactionSink) -> Result<bool> {
+    fn visit_before(&self, point: &Point, bytes: u64, sink: &mut dyn TransactionSink) -> Result<()> {
         // The names of that time must not become known to the range's programs.
         let prefix = Prefix::new(self.prefix.text.clone(), []);
         self.log.visit_before(point, bytes, &mut PrefixedSink { sink, prefix: &prefix, shapes: &mut HashMap::new() })
@@ -151,6 +151,10 @@ struct PrefixedSink<'a> {
 impl TransactionSink for PrefixedSink<'_> {
     fn begin(&mut self, context: &QueryContext) {
         self.sink.begin(context);
+    }
+
+    fn gap(&mut self) {
+        self.sink.gap();
     }
 
     fn rows(&mut self, rows: &mut dyn Rows) -> Result<()> {

@@ -40,8 +40,8 @@ impl Binlog for Standstill {
         Ok(Vec::new())
     }
 
-    fn visit_before(&self, _: &Point, _: u64, _: &mut dyn TransactionSink) -> Result<bool> {
-        Ok(true)
+    fn visit_before(&self, _: &Point, _: u64, _: &mut dyn TransactionSink) -> Result<()> {
+        Ok(())
     }
 
     fn has_restarted(&self, _: &LogFile, _: &LogFile) -> Result<bool> {

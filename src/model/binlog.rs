@@ -304,6 +304,8 @@ pub struct Query {
     pub obstacle: Option<String>,
     /// The id of its session on the source.
     pub thread: u32,
+    /// The id of the server on which it first ran.
+    pub server_id: u32,
     /// It may have used that id, or a temporary table of that session.
     pub is_thread_specific: bool,
     /// It was rolled back. A server logs such a statement if the rollback has left something in place.
@@ -339,6 +341,8 @@ pub trait TransactionSink {
     fn session(&mut self, _: u32) {}
     /// The text of the statement whose rows follow, after `Cursor::show_statements`.
     fn statement(&mut self, _: &[u8]) {}
+    /// `Binlog::visit_before` has passed over transactions that it could not read.
+    fn gap(&mut self) {}
     fn rows(&mut self, rows: &mut dyn Rows) -> Result<()>;
 
     fn query(&mut self, query: &Query) -> Result<()>;
@@ -382,8 +386,8 @@ pub trait Binlog: Send + Sync {
     fn commits_before(&self, point: &Point) -> Result<Vec<CommitTime>>;
 
     /// Hands over what the server logged before a point, since it started. That begins with a file, the first to lie
-    /// `bytes` back or the oldest there is. False if damage ends it early.
-    fn visit_before(&self, point: &Point, bytes: u64, sink: &mut dyn TransactionSink) -> Result<bool>;
+    /// `bytes` back or the oldest there is. Events over a mebibyte are cut short or left out.
+    fn visit_before(&self, point: &Point, bytes: u64, sink: &mut dyn TransactionSink) -> Result<()>;
 
     /// Whether one server wrote both files, and has started anew between their beginnings.
     fn has_restarted(&self, earlier: &LogFile, later: &LogFile) -> Result<bool>;

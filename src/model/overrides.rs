@@ -35,7 +35,7 @@ pub enum Guard {
     Overwrite,
     LostChildren,
     OtherServer,
-    TemporaryRows,
+    TemporaryTable,
 }
 
 /// What may follow a guard's name after a colon.
@@ -81,7 +81,12 @@ impl Guard {
         (Self::Overwrite, "overwrite", Scope::Table, "To put the old values back over the later work"),
         (Self::LostChildren, "lost-children", Scope::Table, "To undo the rest, and leave those rows as they are"),
         (Self::OtherServer, "other-server", Scope::Nothing, "If it has the transactions all the same"),
-        (Self::TemporaryRows, "temporary-rows", Scope::Table, "If it was empty then, or its rows make no difference"),
+        (
+            Self::TemporaryTable,
+            "temporary-table",
+            Scope::Table,
+            "If it was empty then, and as the log creates it again",
+        ),
     ];
 
     fn entry(self) -> (Self, &'static str, Scope, &'static str) {

@@ -33,6 +33,22 @@ fn large_rows_fit_the_smallest_limit_folded_and_in_order() {
     });
 }
 
+/// With the driver's pool of buffers this takes over 25 MiB, and without it 17.
+#[test]
+fn statements_that_have_been_sent_do_not_stay_in_memory() {
+    on_only(Flavour::MariaDb, TABLES, |stage| {
+        stage.write(&String::from_iter(
+            (0..60).map(|id| format!("INSERT INTO bare VALUES ({id}, REPEAT('a', 700000));")),
+        ));
+
+        let output = stage.apply(&["--memory-limit=16MiB"]).run();
+
+        let peak = output.assert_success().peak_data_bytes >> 20;
+        eprintln!("{peak} MiB of data were resident");
+        assert!((1..24).contains(&peak), "{peak} MiB");
+    });
+}
+
 #[test]
 fn the_limit_that_a_refusal_names_is_enough_for_the_largest_event() {
     on_each(TABLES, |stage| {

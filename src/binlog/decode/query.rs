@@ -141,6 +141,7 @@ pub fn parse(
         context,
         obstacle,
         thread: parts.thread,
+        server_id: header.server_id,
         is_thread_specific: header.flags & flag::THREAD_SPECIFIC != 0,
         is_undone: false,
     })

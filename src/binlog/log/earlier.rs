@@ -10,7 +10,7 @@ use crate::binlog::file_reader::FileReader;
 use crate::binlog::file_set::FileSet;
 use crate::binlog::history_reader::HistoryReader;
 use crate::binlog::locate;
-use crate::error::{Code, Result};
+use crate::error::{Class, Code, Result};
 use crate::model::binlog::{Clock, CommitTime, Cursor, TransactionSink, is_flaw};
 
 /// Enough to outvote a session that has set its own clock.
@@ -83,35 +83,49 @@ impl Earlier {
     }
 }
 
-/// Hands over the transactions before a place, from the beginning that `first_file` chooses.
+/// Hands over the transactions before a place, from the file that `first_file` chooses. After damage it goes on with the next.
 pub fn visit(file_set: &Arc<FileSet>, place: Place, bytes: u64, sink: &mut dyn TransactionSink) -> Result<()> {
     let mut file = first_file(file_set, place, bytes)?;
-    let history = HistoryReader::resume(file_set, file, &locate::beginning(file_set, file)?)?;
-    let mut cursor = Reader::new(file_set, history.searching());
-    while let Some(transaction) = cursor.advance()? {
-        while file < place.file && file_set.files[file].id != transaction.file {
-            file += 1;
+    while file <= place.file {
+        match visit_from(file_set, &mut file, place, sink) {
+            Err(error) if error.code.class() == Class::Refusal => sink.gap(),
+            visited => return visited,
         }
-        if (Place { file, offset: transaction.bytes.start }) >= place {
+        file += 1;
+    }
+    Ok(())
+}
+
+/// `file` keeps up with the transactions.
+fn visit_from(file_set: &Arc<FileSet>, file: &mut usize, place: Place, sink: &mut dyn TransactionSink) -> Result<()> {
+    let history = HistoryReader::resume(file_set, *file, &locate::beginning(file_set, *file)?)?;
+    let mut cursor = Reader::new(file_set, history.searching()).skimming();
+    while let Some(transaction) = cursor.advance()? {
+        while *file <= place.file && file_set.files[*file].id != transaction.file {
+            *file += 1;
+        }
+        if (Place { file: *file, offset: transaction.bytes.start }) >= place {
             break;
         }
         match cursor.visit(sink) {
             // It is in the backup, and nobody has to replay it.
-            Err(error) if error.code == Code::LogUnsupported => {}
+            Err(error) if matches!(error.code, Code::LogUnsupported | Code::LogIncomplete) => {}
             visited => visited?,
         }
     }
     Ok(())
 }
 
-/// Goes back by `bytes`, and not past a start of the server or a missing file.
+/// Goes back by `bytes`, and not past a start of the server, or a file that is missing or unreadable.
 fn first_file(file_set: &FileSet, place: Place, bytes: u64) -> Result<usize> {
     let (mut file, mut covered) = (place.file, place.offset);
     while covered < bytes
         && file > file_set.epoch_of(file).files.start
         && file_set.files[file - 1].number + 1 == file_set.files[file].number
-        && !file_set.files[file - 1].lacks_piece
-        && file_set.file_header(file)?.is_some_and(|file_header| !file_header.restarted)
+        && match file_set.file_header(file) {
+            Err(error) if error.code.class() == Class::Refusal => false,
+            read => read?.is_some_and(|file_header| !file_header.restarted),
+        }
     {
         file -= 1;
         covered += file_set.files[file].size;

@@ -50,6 +50,18 @@ pub fn check(restore: &Restore<'_>, continuation: &Continuation, findings: &mut 
         findings.refuse(Error::new(Code::NeedsInput, cause, "Choose an earlier point.").with_remedy(remedy));
     }
     let Some(into) = &job.options.into else { return };
+    let is_gone = |name: &&TableName| !survey.remaining.contains(name) && !survey.dropped.contains_key(name);
+    for name in survey.needed.iter().filter(|name| job.filter.selects(name)).filter(is_gone) {
+        let cause = format!("{} has been renamed by the stop point", as_logged(name, prefix));
+        if selected.is_empty() {
+            let next = "Select its later name, or choose an earlier point.";
+            findings.refuse(
+                Error::invalid("filter", format!("{cause}, and nothing else is selected")).with_next_step(next),
+            );
+        } else {
+            job.progress.warn(format!("{cause}, and is put into {into} only if the filter selects its later name"));
+        }
+    }
     let mut refuse =
         |cause: String| findings.refuse(Error::invalid("into", cause).with_next_step("Name another schema."));
     if is_system_schema(into) {

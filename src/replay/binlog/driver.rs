@@ -260,7 +260,7 @@ async fn plan(
         spelling: target.spelling,
     };
     let tainted = selection::select(replay, &mut scan, &mut earlier.bookmark, on_target, findings);
-    scan::inherited::check(&scan.slices[earlier.first_coming(&scan.slices)..], "from", findings);
+    super::lack::check(&scan.slices[earlier.first_coming(&scan.slices)..], "from", findings);
 
     let trigger_tables = std::mem::take(&mut triggers.tables);
     let names: BTreeSet<_> =

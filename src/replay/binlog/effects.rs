@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
+use super::lack::{Lack, Part};
 use super::lineage::Lineage;
 use super::origin::Opening;
 use super::slice::{Slice, Usage};
@@ -149,11 +150,22 @@ impl StoredPrograms {
         self.add_tables(lineage.lives.iter().flat_map(|life| &life.names));
         let reaches = slices.iter().flat_map(|slice| slice.statements.keys().chain(slice.skipped_statements.keys()));
         self.temporaries = reaches.flat_map(|reach| reach.temporary_writes.clone()).collect();
-        let mut tainted_temporaries = HashMap::new();
+        for slice in &*slices {
+            let of_steps = slice.steps.iter().flat_map(|step| &step.session_use.lacks);
+            let lacks = slice.statements.values().flat_map(|all| all.lacks.keys()).chain(of_steps);
+            self.temporaries.extend(lacks.map(|lack| lack.table.to_lowercase()));
+        }
+        let (mut tainted_temporaries, of_programs) = (HashMap::new(), self.temporaries_of_programs());
+        let counts = |lack: &Lack, effects: &Effects| {
+            let name = lack.table.to_lowercase();
+            (lack.is_named || effects.temporaries.contains(&name))
+                && (lack.part != Part::RowsOfPrograms || of_programs.contains(&name))
+        };
         for slice in slices.iter_mut() {
             for step in &mut slice.steps {
                 if let Some((source, effects)) = &mut step.source {
                     *effects = self.effects(&source.reach);
+                    step.session_use.lacks.retain(|lack| counts(lack, effects));
                     slice.has_effects |= !effects.writes.is_empty() || effects.hidden.is_some();
                 }
                 if !have_run(step) {
@@ -164,6 +176,7 @@ impl StoredPrograms {
             for (reach, statements) in &mut slice.statements {
                 statements.effects = self.effects(reach);
                 let effects = &statements.effects;
+                statements.lacks.retain(|lack, _| counts(lack, effects));
                 slice.has_effects |= !effects.writes.is_empty() || effects.hidden.is_some();
                 for name in effects.names() {
                     let new = || Usage { identity: lineage.identity_by(name, number), ..Usage::default() };
@@ -255,7 +268,7 @@ impl StoredPrograms {
     }
 
     fn effects(&self, reach: &Reach) -> Effects {
-        let mut tracer = Tracer { programs: self, effects: Effects::default(), open: Vec::new(), seen: HashSet::new() };
+        let mut tracer = Tracer::new(self);
         for (name, verbs) in reach
             .writes
             .iter()
@@ -272,10 +285,15 @@ impl StoredPrograms {
         if only_calls && tracer.effects.routines.is_empty() {
             tracer.effects.hidden = reach.calls.first().cloned();
         }
-        while let Some((name, body, verbs)) = tracer.open.pop() {
-            tracer.run(&name, body, verbs);
-        }
-        tracer.effects
+        tracer.finish()
+    }
+
+    /// Those that any trigger or function may use. A log shows no more of them than the statement that set them off.
+    fn temporaries_of_programs(&self) -> BTreeSet<TableName> {
+        let mut tracer = Tracer::new(self);
+        self.triggers.keys().for_each(|table| tracer.touch(table, Verbs::ALL));
+        self.others.keys().for_each(|(name, _)| tracer.call(name, FUNCTION));
+        tracer.finish().temporaries
     }
 }
 
@@ -307,6 +325,17 @@ struct Tracer<'a> {
 }
 
 impl<'a> Tracer<'a> {
+    fn new(programs: &'a StoredPrograms) -> Self {
+        Self { programs, effects: Effects::default(), open: Vec::new(), seen: HashSet::new() }
+    }
+
+    fn finish(mut self) -> Effects {
+        while let Some((name, body, verbs)) = self.open.pop() {
+            self.run(&name, body, verbs);
+        }
+        self.effects
+    }
+
     fn enter(&mut self, name: &TableName, body: &'a Body, verbs: Verbs) {
         if self.seen.insert((body, verbs)) {
             self.open.push((name.clone(), body, verbs));

@@ -11,6 +11,7 @@ mod dry_run;
 mod effects;
 mod gather;
 mod gtid_state;
+mod lack;
 mod lineage;
 mod origin;
 mod overview;

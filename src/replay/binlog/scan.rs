@@ -3,14 +3,14 @@
 //! So a gap, damage, or a statement that cannot be replayed is found before the first write.
 
 mod contents;
-pub mod inherited;
+mod inherited;
 mod sessions;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use contents::{StatementTally, TransactionContents};
+use contents::{FoundStep, StatementTally, TransactionContents};
 use inherited::Inherited;
-pub use sessions::Reason;
+pub use sessions::{Reason, SessionUse};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Replay;
@@ -188,6 +188,7 @@ impl<'a> LogScanner<'a> {
                 accounts: replay.job.options.accounts,
                 resumed_after: bookmark.written(),
                 spelling,
+                flavor: Some(replay.binlog.flavor()),
                 inherited: Some(Inherited::new(replay.binlog.clone(), bookmark.origin.clone(), spelling)),
                 ..TransactionContents::default()
             },
@@ -201,7 +202,6 @@ impl<'a> LogScanner<'a> {
     fn take(&mut self, transaction: &Transaction, is_skipped: bool, cursor: &mut dyn Cursor) -> Result<()> {
         let has_lost_temporaries = self.enter(&transaction.file)?;
         let temporaries = self.contents.temporaries.clone();
-        self.contents.lack_of_step = None;
         self.contents.event = (self.slice.end.transactions + 1, 0);
         match cursor.visit(&mut self.contents) {
             // Nobody knows what an unreadable transaction touched, and the operator has chosen to do without it.
@@ -304,7 +304,7 @@ impl<'a> LogScanner<'a> {
             self.slice.skipped_statements.entry(reach.clone()).or_insert(number);
             reach.writes
         });
-        let of_ddls = steps.drain(..).flat_map(|(_, object, _)| object.names());
+        let of_ddls = steps.drain(..).flat_map(|step| step.object.names());
         let names: BTreeSet<TableName> = of_rows.chain(of_statements).chain(of_ddls).collect();
         globals.clear();
         names.iter().for_each(|name| self.scan.lineage.taint(name, number));
@@ -314,11 +314,11 @@ impl<'a> LogScanner<'a> {
 
     fn file(&mut self, transaction: &Transaction) {
         let (number, spelling, lineage) = (self.slice.end.transactions, self.spelling, &mut self.scan.lineage);
-        for (query, object, source) in self.contents.steps.drain(..) {
+        for FoundStep { query, object, source, session_use } in self.contents.steps.drain(..) {
             let part = self.slice.steps.len() as u64;
             let mut step = BinlogStep::new(transaction, (number, part), query, object, lineage, spelling);
             step.source = source.map(|source| (source, Effects::default()));
-            step.lack.clone_from(&self.contents.lack_of_step);
+            step.session_use = session_use;
             self.slice.steps.push(step);
         }
         self.contents.globals.drain(..).for_each(|what| *self.globals.entry(what).or_default() += 1);
@@ -346,7 +346,7 @@ impl<'a> LogScanner<'a> {
         for (_, more) in self.contents.rows.drain() {
             edit(&more.shapes[0].name, &|usage| usage.add(&more));
         }
-        for (reach, StatementTally { count, inexact, stranded, lack, is_thread_specific, reason, zones, .. }) in
+        for (reach, StatementTally { count, inexact, stranded, lacks, is_thread_specific, reason, zones, .. }) in
             statements
         {
             let more = Statements {
@@ -354,7 +354,7 @@ impl<'a> LogScanner<'a> {
                 count,
                 inexact: Vec::from_iter(inexact.map(|why| (transaction.clone(), why))),
                 stranded: stranded.map(|name| (transaction.clone(), name)),
-                lack: lack.map(|lack| (transaction.clone(), lack)),
+                lacks: lacks.into_iter().map(|lack| (lack, transaction.clone())).collect(),
                 is_thread_specific,
                 unexplained: (reason != Reason::Own).then(|| transaction.clone()),
                 reason,
@@ -372,11 +372,15 @@ impl<'a> LogScanner<'a> {
             ));
         }
         self.scan.slices.extend((!self.slice.is_empty()).then_some(self.slice));
-        for (reach, statements) in self.scan.slices.iter_mut().flat_map(|slice| &mut slice.statements) {
-            let is_shadowed = |name: &&TableName| self.contents.sessions.shadowed.contains(&name.to_lowercase());
-            if let Some(name) = reach.names().find(is_shadowed).filter(|_| statements.is_thread_specific) {
-                let why = format!("a session's {name} is a temporary table that was open before the start");
-                statements.inexact.insert(0, (statements.first.clone(), why));
+        let sessions = &self.contents.sessions;
+        for slice in &mut self.scan.slices {
+            for (reach, all) in slice.statements.iter_mut().filter(|(_, all)| all.is_thread_specific) {
+                for lack in sessions.shadowed(reach.names()) {
+                    all.lacks.entry(lack).or_insert_with(|| all.first.clone());
+                }
+            }
+            for SessionUse { suspects, lacks, .. } in slice.steps.iter_mut().map(|step| &mut step.session_use) {
+                lacks.extend(sessions.shadowed(suspects.iter()));
             }
         }
         LogScan { stop, ..self.scan }

@@ -21,6 +21,7 @@ use crate::model::binlog::{Cursor, Hint, Point, Query, QueryContext, Rows, Shape
 use crate::model::{Change, ChangeSink, Layout, TableName};
 use crate::replay::rows::in_order::InOrder;
 use crate::replay::rows::split::{Registry, Share, Splitter, TableSource};
+use crate::sql;
 use crate::sync::lock;
 use crate::target::applier::Applier;
 use crate::target::binding::Bound;
@@ -218,7 +219,8 @@ impl TransactionSink for Sink<'_> {
         if self.shared.routes.statements.is_empty() {
             return Ok(());
         }
-        let classified = self.ordered.temporaries.classify(query, self.event, self.shared.target.spelling);
+        let classified =
+            self.ordered.temporaries.classify(query, sql::classify(query), self.event, self.shared.target.spelling);
         let Classified::AmongRows(statement) = classified else { return Ok(()) };
         let Some(mode) = self.shared.routes.statements.get(&statement.reach) else { return Ok(()) };
         statement.reach.writes.iter().for_each(|name| self.decoded.add(name, 1));

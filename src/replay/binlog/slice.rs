@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::effects::Effects;
+use super::lack::Lack;
 use super::lineage::Identity;
 use super::origin::Opening;
 use super::scan::Reason;
-use super::scan::inherited::Lack;
 use super::statement::{Reach, Temporaries};
 use super::steps::BinlogStep;
 use crate::ledger::bookmark::Count;
@@ -88,8 +88,8 @@ pub struct Statements {
     pub inexact: Vec<(Transaction, String)>,
     /// The first that needs a temporary table which an earlier run created.
     pub stranded: Option<(Transaction, TableName)>,
-    /// The first that the log shows to use one from before the start.
-    pub lack: Option<(Transaction, Lack)>,
+    /// The temporary tables from before the start that they use, each with the first to do so.
+    pub lacks: BTreeMap<Lack, Transaction>,
     pub is_thread_specific: bool,
     /// The first that may have used a temporary table from before the start.
     pub unexplained: Option<Transaction>,
@@ -129,7 +129,9 @@ impl Statements {
         self.inexact.extend(later.inexact);
         self.inexact.truncate(INEXACT_NAMED);
         self.stranded = self.stranded.take().or(later.stranded);
-        self.lack = self.lack.take().or(later.lack);
+        for (lack, first) in later.lacks {
+            self.lacks.entry(lack).or_insert(first);
+        }
         self.is_thread_specific |= later.is_thread_specific;
         self.unexplained = self.unexplained.take().or(later.unexplained);
         self.reason = self.reason.max(later.reason);

@@ -12,7 +12,7 @@ use crate::ledger::bookmark::EventNumber;
 use crate::model::TableName;
 use crate::model::binlog::Query;
 use crate::replay::preflight::triggers::renames;
-use crate::sql::{self, Action, Dml, Logged, Statement, Verbs};
+use crate::sql::{Action, Dml, Logged, Statement, Verbs};
 use crate::target::Spelling;
 use crate::target::context::SourceThread;
 
@@ -65,8 +65,8 @@ pub enum Classified {
 /// By session and name. A copy is cheap.
 #[derive(Clone, Default)]
 pub struct Temporaries {
-    /// With the event that created each.
-    open: Arc<BTreeMap<(u32, TableName), EventNumber>>,
+    /// With the id of each one's server, and the event that created it.
+    open: Arc<BTreeMap<(u32, TableName), (u32, EventNumber)>>,
     /// A crash has ended these on the source, and the target's connection may still have them.
     orphans: Arc<BTreeSet<(u32, TableName)>>,
 }
@@ -84,9 +84,9 @@ impl Temporaries {
     }
 
     /// Takes each statement of the log in turn.
-    pub fn classify(&mut self, query: &Query, event: EventNumber, spelling: Spelling) -> Classified {
+    pub fn classify(&mut self, query: &Query, logged: Logged, event: EventNumber, spelling: Spelling) -> Classified {
         let mut session = SourceSession { temporaries: self, query, event, spelling };
-        match sql::classify(query) {
+        match logged {
             Logged::Dml(dml) => Classified::AmongRows(session.statement(dml, query.is_thread_specific)),
             Logged::CreateSelect(statement, dml) => {
                 Classified::Creation(statement, session.statement(dml, query.is_thread_specific))
@@ -115,23 +115,33 @@ impl SourceSession<'_> {
     }
 
     fn created(&self, name: &TableName) -> Option<EventNumber> {
-        self.temporaries.open.get(&self.key(name)).copied()
+        let (server_id, created) = self.temporaries.open.get(&self.key(name))?;
+        (*server_id == self.query.server_id).then_some(*created)
+    }
+
+    /// Whether the target may have one of this name from another session with the same id, before a crash or a failover.
+    fn is_in_the_way(&self, name: &TableName) -> bool {
+        let (Temporaries { open, orphans }, key) = (&*self.temporaries, self.key(name));
+        self.created(name).is_none() && (open.contains_key(&key) || orphans.contains(&key))
     }
 
     fn remove(&mut self, name: &TableName) -> Option<EventNumber> {
-        let key = self.key(name);
-        Arc::make_mut(&mut self.temporaries.open).remove(&key)
+        let (key, created) = (self.key(name), self.created(name)?);
+        Arc::make_mut(&mut self.temporaries.open).remove(&key);
+        Some(created)
     }
 
     fn insert(&mut self, name: &TableName, created: EventNumber) {
         let key = self.key(name);
-        Arc::make_mut(&mut self.temporaries.open).insert(key, created);
+        Arc::make_mut(&mut self.temporaries.open).insert(key, (self.query.server_id, created));
     }
 
     /// Without `is_thread_specific` it has used no temporary table, whatever a crash has kept out of the log.
     fn statement(&self, dml: Dml, is_thread_specific: bool) -> RowStatement {
         let Dml { writes, reads, calls, verbs, inexact, is_plain, .. } = dml;
         let mut needs = None;
+        let names = writes.iter().chain(&reads).filter(|_| is_thread_specific);
+        let drops = names.filter(|name| self.is_in_the_way(name)).cloned().collect();
         let [(writes, temporary_writes), (reads, temporary_reads)] = [writes, reads].map(|names| {
             let (mut real, mut temporary) = (Vec::new(), Vec::new());
             for name in names {
@@ -151,7 +161,7 @@ impl SourceSession<'_> {
         let needs_since = needs.as_ref().map(|(created, _)| moment(created.0, created.1));
         let thread =
             is_thread_specific.then_some(SourceThread { id: self.query.thread, needs_since, creates_at: None });
-        RowStatement { reach, inexact, is_plain, thread, needs, ..RowStatement::default() }
+        RowStatement { reach, inexact, is_plain, thread, needs, drops, ..RowStatement::default() }
     }
 
     fn create(&mut self, mut dml: Dml, keeps_existing: bool) -> RowStatement {
@@ -163,10 +173,9 @@ impl SourceSession<'_> {
         let mut statement = self.statement(dml, true);
         statement.reach.temporary_writes.push(name.to_lowercase());
         statement.thread.iter_mut().for_each(|thread| thread.creates_at = Some(moment(self.event.0, self.event.1)));
+        statement.drops.extend((exists || self.is_in_the_way(&name)).then(|| name.clone()));
         self.insert(&name, self.event);
-        // A source that has crashed logs no DROP, and gives out its session ids again.
-        let is_in_the_way = exists || self.temporaries.orphans.contains(&self.key(&name));
-        RowStatement { drops: Vec::from_iter(is_in_the_way.then_some(name)), may_find_one: keeps_existing, ..statement }
+        RowStatement { may_find_one: keeps_existing, ..statement }
     }
 
     fn drop(&mut self, names: &[TableName]) -> Classified {
@@ -200,6 +209,7 @@ impl SourceSession<'_> {
             let Some(created) = self.remove(from) else {
                 return Classified::Other(Logged::Unknown("it renames temporary and other tables together".to_owned()));
             };
+            change.drops.extend(self.is_in_the_way(to).then(|| to.clone()));
             self.insert(to, created);
             change.reach.temporary_writes.push(to.to_lowercase());
         }

@@ -6,7 +6,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::effects::Effects;
 use super::lineage::{Identity, Lineage};
-use super::scan::inherited::Lack;
+use super::scan::SessionUse;
 use super::selection::Narrowing;
 use super::statement::RowStatement;
 use super::stop::{describe, with_transaction_remedies};
@@ -76,7 +76,7 @@ pub struct BinlogStep {
     pub narrowing: Option<Narrowing>,
     /// For a CREATE TABLE that reads rows or a temporary table: how it does.
     pub source: Option<(RowStatement, Effects)>,
-    pub lack: Option<Lack>,
+    pub session_use: SessionUse,
     shown: String,
 }
 
@@ -122,7 +122,7 @@ impl BinlogStep {
             treatment: Treatment::Run,
             narrowing: None,
             source: None,
-            lack: None,
+            session_use: SessionUse::default(),
         }
     }
 

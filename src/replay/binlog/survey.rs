@@ -10,7 +10,7 @@ use super::selection::{self, OnTarget, Surroundings};
 use super::skips::Skips;
 use super::steps::{BinlogStep, Object};
 use super::stop::remedy;
-use super::{Replay, origin, scan};
+use super::{Replay, lack, origin, scan};
 use crate::error::{Code, Error, Remedy, Result};
 use crate::model::binlog::{Point, Query};
 use crate::model::{TableName, Tso};
@@ -66,7 +66,7 @@ pub fn survey(replay: &Replay, base: &Base, spelling: Spelling) -> Result<LogSur
         OnTarget { triggers: &triggers.collect(), marks: &HashMap::new(), surroundings: &surroundings, spelling };
     let mut findings = job.findings();
     selection::select(replay, &mut scan, &mut bookmark, on_target, &mut findings);
-    scan::inherited::check(&scan.slices, "backup", &mut findings);
+    lack::check(&scan.slices, "backup", &mut findings);
 
     let is_needed = |name: &&TableName| {
         job.filter.selects(name) || bookmark.followed.contains(name) || bookmark.brought_in.contains(name)
@@ -89,6 +89,7 @@ pub fn survey(replay: &Replay, base: &Base, spelling: Spelling) -> Result<LogSur
         .map(|(query, _)| query)
         .chain(scan.slices.iter().flat_map(|slice| &slice.steps).map(|step| &step.query));
     let programs_may_explain = definitions.any(is_thread_specific);
+    let unexplained = |transaction| lack::refusal(transaction, "a temporary table that was open", "backup");
     for slice in &scan.slices {
         survey.bytes += slice.bytes;
         for step in slice.steps.iter().filter(|step| step.runs()) {
@@ -102,24 +103,20 @@ pub fn survey(replay: &Replay, base: &Base, spelling: Spelling) -> Result<LogSur
                 let cause = format!("{} cannot be replayed: {why}", step.describe());
                 findings.refuse(step.with_remedies(Error::new(Code::LogUnsupported, cause, "Say what to do with it.")));
             }
+            let scan::SessionUse { reason, lacks, .. } = &step.session_use;
+            if *reason == scan::Reason::Unknown && lacks.is_empty() && !programs_may_explain {
+                findings.refuse(unexplained(&step.transaction));
+            }
             survey.follow(step, spelling);
         }
         for (reach, statements) in &slice.statements {
             if let Some(transaction) = &statements.unexplained
-                && statements.lack.is_none()
+                && statements.lacks.is_empty()
                 && statements.reason == scan::Reason::Unknown
                 && !programs_may_explain
                 && statements.effects.routines.is_empty()
             {
-                let cause = format!(
-                    "{transaction} uses a temporary table that was open when the backup was taken, and that no backup holds"
-                );
-                let error = Error::new(Code::BackupUnusable, cause, "Start from an older backup, or take a new one.");
-                findings.refuse(error.in_field("backup").with_remedy(remedy(
-                    "To stop before it",
-                    "before",
-                    transaction,
-                )));
+                findings.refuse(unexplained(transaction));
             }
             survey.routines.extend(statements.effects.routines.iter().cloned());
             let set_off = statements.effects.inexact.iter().map(|why| (&statements.first, why));

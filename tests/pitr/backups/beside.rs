@@ -102,3 +102,16 @@ fn a_table_beside_the_live_ones_draws_from_the_live_sequence() {
     site.source.exec("INSERT INTO rescue.t (n) VALUES (9)");
     assert_eq!(site.source.lines("SELECT id, n FROM rescue.t ORDER BY id"), ["1\t1", "2\t2", "4\t9"]);
 }
+
+#[test]
+fn a_table_that_has_been_renamed_is_put_beside_the_live_ones_by_its_later_name() {
+    on_each("CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1)", |site| {
+        site.backup();
+        site.write(&["RENAME TABLE t TO u", "INSERT INTO u VALUES (2)"]);
+        site.assert_refused(&["--filter", "shop.t", "--into", "rescue"], &["shop.t has been renamed"]);
+
+        site.restore(&["--filter", "shop.u", "--into", "rescue"]).run().assert_success();
+
+        assert_eq!(site.target.lines("SELECT id FROM rescue.u ORDER BY id"), ["1", "2"]);
+    });
+}

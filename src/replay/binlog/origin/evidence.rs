@@ -9,10 +9,11 @@ use std::collections::{BTreeMap, HashSet};
 
 use crate::error::{Code, Error, Remedy, Result};
 use crate::ledger::bookmark::Bookmark;
-use crate::model::binlog::{Query, Verb};
+use crate::model::binlog::{Query, Transaction, Verb};
 use crate::model::overrides::Guard;
 use crate::model::{TableName, quote};
 use crate::replay::binlog::Replay;
+use crate::replay::binlog::scan::Reason;
 use crate::replay::binlog::schema_snapshot::SchemaSnapshot;
 use crate::replay::binlog::slice::{Slice, Usage};
 use crate::replay::ddl_step::{DdlStep, Treatment};
@@ -83,13 +84,16 @@ pub fn note_statements(job: &Job, slices: &[Slice]) {
              if the target stood exactly at the start"
         ));
     }
-    if let Some(first) =
-        slices.iter().flat_map(|slice| slice.statements.values()).find_map(|all| all.unexplained.as_ref())
-    {
+    if let Some(first) = slices.iter().find_map(first_unexplained) {
         job.progress.not_checked(format!(
             "that no temporary table was open at the start, which no backup would hold: {first} may have used one"
         ));
     }
+}
+
+fn first_unexplained(slice: &Slice) -> Option<&Transaction> {
+    let step = slice.steps.iter().find(|step| step.runs() && step.session_use.reason != Reason::Own);
+    step.map(|step| &step.transaction).or_else(|| slice.statements.values().find_map(|all| all.unexplained.as_ref()))
 }
 
 /// Restoring a dump does not drop the tables that an `earlier` recovery has created. They keep their times of creation.

@@ -3,16 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::inherited::{Inherited, Lack};
-use super::sessions::{Reason, Sessions};
+use super::inherited::{Inherited, hides_use, redefined};
+use super::sessions::{Reason, SessionUse, Sessions};
 use crate::error::Result;
 use crate::ledger::bookmark::EventNumber;
-use crate::model::TableName;
 use crate::model::binlog::{Query, QueryContext, Rows, Shape, TransactionSink, Verb};
+use crate::model::{Flavor, TableName};
+use crate::replay::binlog::lack::Lacks;
 use crate::replay::binlog::origin::Opening;
 use crate::replay::binlog::slice::Usage;
 use crate::replay::binlog::statement::{Classified, Reach, RowStatement, Temporaries};
 use crate::replay::binlog::steps::Object;
+use crate::replay::preflight::triggers::renames;
 use crate::sql::{self, Logged};
 use crate::target::{Spelling, context};
 
@@ -22,11 +24,18 @@ pub struct StatementTally {
     pub count: u64,
     pub inexact: Option<String>,
     pub stranded: Option<TableName>,
-    pub lack: Option<Lack>,
+    pub lacks: Lacks,
     pub is_thread_specific: bool,
     pub reason: Reason,
     pub zones: BTreeSet<String>,
     pub opening: Opening,
+}
+
+pub struct FoundStep {
+    pub query: Query,
+    pub object: Object,
+    pub source: Option<RowStatement>,
+    pub session_use: SessionUse,
 }
 
 #[derive(Default)]
@@ -34,8 +43,7 @@ pub struct TransactionContents {
     /// By the address of the shape that each holds.
     pub rows: HashMap<usize, Usage>,
     pub statements: BTreeMap<Reach, StatementTally>,
-    pub steps: Vec<(Query, Object, Option<RowStatement>)>,
-    pub lack_of_step: Option<Lack>,
+    pub steps: Vec<FoundStep>,
     /// The leading words of statements about the server as a whole.
     pub globals: Vec<String>,
     /// The last event that it has taken.
@@ -50,6 +58,7 @@ pub struct TransactionContents {
     pub resumed_after: EventNumber,
     pub accounts: bool,
     pub spelling: Spelling,
+    pub flavor: Option<Flavor>,
 }
 
 impl TransactionContents {
@@ -65,7 +74,7 @@ impl TransactionContents {
         (*created <= self.resumed_after && self.resumed_after < self.event).then(|| name.clone())
     }
 
-    fn add_statement(&mut self, query: &Query, statement: RowStatement, lack: Option<Lack>) {
+    fn add_statement(&mut self, query: &Query, statement: RowStatement, lacks: Lacks) {
         let (stranded, opening) = (self.stranded(&statement), Opening::of_statement(query, statement.reach.verbs));
         let reason =
             statement.thread.as_ref().map_or(Reason::Own, |_| self.sessions.reason(query.thread, &statement.reach));
@@ -79,14 +88,13 @@ impl TransactionContents {
             .or_else(|| query.obstacle.clone().filter(|_| !statement.only_drops))
             .or(statement.inexact);
         tally.stranded = tally.stranded.take().or(stranded);
-        tally.lack = tally.lack.take().or(lack);
+        tally.lacks.extend(lacks);
         tally.is_thread_specific |= statement.thread.is_some();
         tally.zones.extend(context::logged_zone(&query.context).cloned());
         tally.opening.join(opening);
     }
 
-    fn add_step(&mut self, query: &Query, object: Object, source: Option<RowStatement>, lack: Option<Lack>) {
-        self.lack_of_step = self.lack_of_step.take().or(lack);
+    fn add_step(&mut self, query: &Query, object: Object, source: Option<RowStatement>, lacks: Lacks) {
         let stranded = source.as_ref().and_then(|source| self.stranded(source));
         let reasons = [
             (!self.rows.is_empty() || !self.statements.is_empty(), "it follows rows in its transaction"),
@@ -99,7 +107,24 @@ impl TransactionContents {
         ];
         let reason = reasons.into_iter().find(|(holds, _)| *holds).map(|(_, why)| why.to_owned());
         let obstacle = query.obstacle.clone().or(reason).or_else(|| source.as_ref()?.inexact.clone());
-        self.steps.push((Query { obstacle, ..query.clone() }, object, source));
+        let session_use = SessionUse { lacks, ..self.session_use(query, &object, source.as_ref()) };
+        self.steps.push(FoundStep { query: Query { obstacle, ..query.clone() }, object, source, session_use });
+    }
+
+    fn session_use(&mut self, query: &Query, object: &Object, source: Option<&RowStatement>) -> SessionUse {
+        let Object::Tables(ddl) = object else { return SessionUse::default() };
+        let own = || Reach { writes: redefined(&ddl.action), ..Reach::default() };
+        let reach = source.map_or_else(own, |source| source.reach.clone());
+        let mut found = SessionUse::default();
+        if query.is_thread_specific && reach.names().next().is_some() {
+            found.suspects.extend(reach.names().cloned());
+            found.reason = self.sessions.reason(query.thread, &reach);
+        }
+        if query.is_thread_specific || self.flavor.is_some_and(|flavor| hides_use(&ddl.action, flavor)) {
+            found.suspects.extend(renames(&ddl.action).into_iter().map(|(_, to)| to.clone()));
+            self.sessions.suspect(query.thread, found.suspects.iter().map(TableName::to_lowercase));
+        }
+        found
     }
 }
 
@@ -125,16 +150,21 @@ impl TransactionSink for TransactionContents {
 
     fn query(&mut self, query: &Query) -> Result<()> {
         self.event.1 += 1;
-        self.sessions.note_drop(query);
-        let lack = self.inherited.as_mut().map_or(Ok(None), |inherited| inherited.take(query))?;
-        let logged = match self.temporaries.classify(query, self.event, self.spelling) {
+        let logged = sql::classify(query);
+        self.sessions.note_drop(query, &logged);
+        let lacks = match &mut self.inherited {
+            Some(inherited) => inherited.take(query, &logged)?,
+            None => Some(Lacks::new()),
+        };
+        let Some(lacks) = lacks else { return Ok(()) };
+        let logged = match self.temporaries.classify(query, logged, self.event, self.spelling) {
             Classified::Other(logged) => logged,
             Classified::AmongRows(statement) => {
-                self.add_statement(query, statement, lack);
+                self.add_statement(query, statement, lacks);
                 return Ok(());
             }
             Classified::Creation(statement, source) => {
-                self.add_step(query, Object::Tables(statement), Some(source), lack);
+                self.add_step(query, Object::Tables(statement), Some(source), lacks);
                 return Ok(());
             }
         };
@@ -152,7 +182,7 @@ impl TransactionSink for TransactionContents {
             Logged::Unknown(why) => Object::Unknown(why),
             _ => Object::Unknown(String::new()),
         };
-        self.add_step(query, object, None, lack);
+        self.add_step(query, object, None, lacks);
         Ok(())
     }
 }

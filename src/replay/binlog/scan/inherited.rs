@@ -1,17 +1,16 @@
-//! Follows the temporary tables that were open at the start. No backup holds them, so the target lacks them or their rows.
+//! Follows the temporary tables that were open at the start, to tell what the target would lack of them.
 //!
-//! The log before the start says which they are. It is read only once a statement depends on its session.
+//! The log before the start says which they are. It is read only once a statement may have used one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::error::{Code, Error, Result};
-use crate::model::TableName;
-use crate::model::binlog::{Binlog, Point, Query, Rows, Transaction, TransactionSink};
-use crate::model::overrides::Guard;
-use crate::replay::binlog::slice::Slice;
-use crate::replay::binlog::stop::{describe, remedy};
-use crate::replay::job::Findings;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::error::Result;
+use crate::model::binlog::{Binlog, Point, Query, Rows, TransactionSink};
+use crate::model::{Flavor, TableName};
+use crate::replay::binlog::lack::{Lack, Lacks, Part};
 use crate::replay::preflight::triggers::renames;
 use crate::sql::{self, Action, Logged};
 use crate::target::Spelling;
@@ -19,156 +18,218 @@ use crate::target::Spelling;
 /// A session can be as old as its server, and nothing in the log says when it began.
 const LOOK_BACK_BYTES: u64 = 2 << 30;
 
-/// A temporary table that a statement uses, and that would not be on the target as it was on the source.
-#[derive(Clone, Debug)]
-pub struct Lack {
-    table: TableName,
-    /// The range has created it by IF NOT EXISTS.
-    lacks_only_rows: bool,
-}
+/// A server's id, and that of a session on it.
+type SessionId = (u32, u32);
 
 pub struct Inherited {
-    /// Until the log before this point has been read.
-    unread: Option<(Arc<dyn Binlog>, Point)>,
-    open: OpenTables,
-}
-
-/// By session and name.
-struct OpenTables {
-    tables: BTreeMap<(u32, TableName), OpenTable>,
+    binlog: Arc<dyn Binlog>,
+    /// Until the log before it has been read.
+    start: Option<Point>,
     spelling: Spelling,
+    sessions: BTreeMap<SessionId, BTreeMap<TableName, OpenTable>>,
+    /// The models of all the tables that the earlier log has shown.
+    models: BTreeSet<TableName>,
+    /// The tables that the range's DDLs have named so far.
+    changed: BTreeSet<TableName>,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 struct OpenTable {
-    /// It has been written before the start, and not emptied since.
-    may_have_rows: bool,
+    /// A hash of the first CREATE that the log shows, and the tables from which that takes its columns.
+    definition: u64,
+    models: Vec<TableName>,
+    /// The same CREATE may no longer give the same table.
+    is_redefined: bool,
+    /// What it may hold from before the start.
+    rows: Option<Part>,
     is_on_target: bool,
+}
+
+impl OpenTable {
+    fn lack(&self) -> Option<Part> {
+        match self {
+            Self { is_on_target: false, .. } => Some(Part::Table),
+            Self { is_redefined: true, .. } => Some(Part::Definition),
+            _ => self.rows,
+        }
+    }
 }
 
 impl Inherited {
     pub fn new(binlog: Arc<dyn Binlog>, start: Point, spelling: Spelling) -> Self {
-        Self { unread: Some((binlog, start)), open: OpenTables { tables: BTreeMap::new(), spelling } }
+        let (sessions, models, changed) = Default::default();
+        Self { binlog, start: Some(start), spelling, sessions, models, changed }
     }
 
-    /// Takes each statement of the range in turn.
-    pub fn take(&mut self, query: &Query) -> Result<Option<Lack>> {
-        if !self.open.may_concern(query) {
-            return Ok(None);
+    /// Takes each statement of the range in turn. `None` if it has nothing to be replayed for: it only empties a table
+    /// that the target lacks.
+    pub fn take(&mut self, query: &Query, logged: &Logged) -> Result<Option<Lacks>> {
+        let action = if let Logged::Ddl(ddl) = logged { Some(&ddl.action) } else { None };
+        let may_use_one = match action {
+            // A server flags every DROP TABLE, and logs that of a temporary table apart.
+            Some(Action::DropTables(_)) => false,
+            Some(action) if hides_use(action, self.binlog.flavor()) => true,
+            _ => query.is_thread_specific,
+        };
+        if let Some(start) = self.start.take_if(|_| may_use_one) {
+            self.binlog.clone().visit_before(&start, LOOK_BACK_BYTES, self)?;
         }
-        let logged = sql::classify(query);
-        // A server flags every DROP TABLE, and logs that of a temporary table apart.
-        if matches!(&logged, Logged::Ddl(ddl) if matches!(ddl.action, Action::DropTables(_))) {
-            return Ok(None);
+        let lacks = if may_use_one { self.take_later(query, logged) } else { Lacks::new() };
+        self.changed.extend(self.changed_by(logged));
+        let is_void = matches!(action, Some(Action::Truncate(_))) && lacks.iter().any(|lack| lack.part == Part::Table);
+        Ok((!is_void).then_some(lacks))
+    }
+
+    fn spelled(&self, names: &[TableName]) -> Vec<TableName> {
+        names.iter().map(|name| self.spelling.of(name)).collect()
+    }
+
+    fn changed_by(&self, logged: &Logged) -> Vec<TableName> {
+        match logged {
+            Logged::Ddl(ddl) if !matches!(ddl.action, Action::Truncate(_)) => self.spelled(&ddl.tables()),
+            _ => Vec::new(),
         }
-        if let Some((binlog, start)) = self.unread.take()
-            && !binlog.visit_before(&start, LOOK_BACK_BYTES, &mut self.open)?
-        {
-            self.open.tables.clear();
-        }
-        Ok(self.open.take_later(query.thread, &logged))
-    }
-}
-
-impl OpenTables {
-    fn key(&self, session: u32, name: &TableName) -> (u32, TableName) {
-        (session, self.spelling.of(name))
-    }
-
-    fn may_concern(&self, query: &Query) -> bool {
-        let first = || self.tables.range((query.thread, TableName::default())..).next();
-        query.is_thread_specific || first().is_some_and(|((session, _), _)| *session == query.thread)
-    }
-
-    fn edit(&mut self, session: u32, name: &TableName, edit: impl FnOnce(&mut OpenTable)) {
-        self.tables.entry(self.key(session, name)).and_modify(edit);
     }
 
     fn take_earlier(&mut self, query: &Query, logged: &Logged) {
-        let session = query.thread;
-        if let Logged::CreateTemporary { dml, keeps_existing, is_filled } = logged {
-            for name in &dml.writes {
-                let table = self.tables.entry(self.key(session, name)).or_default();
-                table.may_have_rows = table.may_have_rows && *keeps_existing || *is_filled;
+        for name in self.changed_by(logged).iter().filter(|name| self.models.contains(name)) {
+            let all = self.sessions.values_mut().flat_map(BTreeMap::values_mut);
+            all.for_each(|table| table.is_redefined |= table.models.contains(name));
+        }
+        let (written, read) = (self.spelled(&written(logged)), self.spelled(&read(logged)));
+        let tables = self.sessions.entry(session_of(query)).or_default();
+        match logged {
+            Logged::CreateTemporary { dml, keeps_existing, is_filled } => {
+                let name = dml.writes.first().map(|name| self.spelling.of(name));
+                if let Some(name) = name.filter(|name| !keeps_existing || !tables.contains_key(name)) {
+                    self.models.extend(read.iter().cloned());
+                    let (definition, rows) = (definition_hash(query), is_filled.then_some(Part::Rows));
+                    tables.insert(name, OpenTable { definition, models: read, rows, ..OpenTable::default() });
+                }
             }
-        } else {
-            let may_have_rows = query.is_undone || !empties(logged);
-            for name in written(logged) {
-                self.edit(session, &name, |table| table.may_have_rows = may_have_rows);
+            Logged::Unknown(_) if query.is_thread_specific => {
+                tables.values_mut().for_each(|table| table.rows = Some(Part::Rows));
+            }
+            _ => {
+                let sets_off_programs = matches!(logged, Logged::Dml(dml) if query.is_thread_specific
+                    && (!dml.calls.is_empty() || written.iter().any(|name| !tables.contains_key(name))));
+                for (name, table) in tables {
+                    if !written.contains(name) {
+                        table.rows = table.rows.or(sets_off_programs.then_some(Part::RowsOfPrograms));
+                    } else if let Logged::Ddl(ddl) = logged
+                        && !empties(query, logged)
+                    {
+                        table.is_redefined |= matches!(ddl.action, Action::Alter { .. });
+                    } else {
+                        table.rows = (!empties(query, logged)).then_some(Part::Rows);
+                    }
+                }
             }
         }
-        self.follow_names(session, logged);
+        self.follow_names(query, logged);
     }
 
-    fn take_later(&mut self, session: u32, logged: &Logged) -> Option<Lack> {
-        let used = match logged {
-            Logged::CreateTemporary { dml, .. } => dml.reads.clone(),
-            Logged::Dml(dml) | Logged::CreateSelect(_, dml) => [written(logged), dml.reads.clone()].concat(),
-            Logged::Ddl(ddl) => [written(logged), ddl.reads()].concat(),
-            _ => Vec::new(),
-        };
-        if empties(logged) {
-            used.iter().for_each(|name| self.edit(session, name, |table| table.may_have_rows = false));
+    fn take_later(&mut self, query: &Query, logged: &Logged) -> Lacks {
+        let used = self.spelled(&[written(logged), read(logged)].concat());
+        let Some(tables) = self.sessions.get_mut(&session_of(query)) else { return Lacks::new() };
+        let mut lacks = Lacks::new();
+        for (name, table) in &mut *tables {
+            let is_named = used.contains(name);
+            let is_emptied = is_named && empties(query, logged);
+            if is_emptied {
+                table.rows = None;
+            }
+            let counts = if is_emptied { !table.is_on_target } else { is_named || runs_on_rows(logged) };
+            lacks.extend(table.lack().filter(|_| counts).map(|part| Lack { table: name.clone(), part, is_named }));
         }
-        let lacks = used.into_iter().filter_map(|name| {
-            let table = self.tables.get(&self.key(session, &name))?;
-            (table.may_have_rows || !table.is_on_target)
-                .then_some(Lack { table: name, lacks_only_rows: table.is_on_target })
-        });
-        let worst = lacks.min_by_key(|lack| lack.lacks_only_rows);
-        if let Logged::CreateTemporary { dml, keeps_existing, .. } = logged {
-            for name in &dml.writes {
-                self.edit(session, name, |table| {
-                    *table = OpenTable { may_have_rows: table.may_have_rows && *keeps_existing, is_on_target: true };
-                });
+        if let Logged::CreateTemporary { dml, keeps_existing, is_filled } = logged
+            && let Some(name) = dml.writes.first().map(|name| self.spelling.of(name))
+        {
+            if !keeps_existing {
+                tables.remove(&name);
+            } else if let Some(table) = tables.get_mut(&name).filter(|table| !table.is_on_target) {
+                table.is_on_target = true;
+                table.is_redefined |= table.definition != definition_hash(query)
+                    || table.models.iter().any(|model| self.changed.contains(model));
+                table.rows = is_filled.then_some(Part::Rows).or(table.rows);
             }
         }
-        self.follow_names(session, logged);
-        worst
+        self.follow_names(query, logged);
+        lacks
     }
 
-    fn follow_names(&mut self, session: u32, logged: &Logged) {
+    fn follow_names(&mut self, query: &Query, logged: &Logged) {
+        let Some(tables) = self.sessions.get_mut(&session_of(query)) else { return };
         if let Logged::DropTemporary(names) = logged {
-            for name in names {
-                self.tables.remove(&self.key(session, name));
-            }
+            names.iter().for_each(|name| drop(tables.remove(&self.spelling.of(name))));
         } else if let Logged::Ddl(ddl) = logged {
             for (from, to) in renames(&ddl.action) {
-                let table = self.tables.remove(&self.key(session, from));
-                self.tables.extend(table.map(|table| (self.key(session, to), table)));
+                let table = tables.remove(&self.spelling.of(from));
+                tables.extend(table.map(|table| (self.spelling.of(to), table)));
             }
+        }
+        if tables.is_empty() {
+            self.sessions.remove(&session_of(query));
         }
     }
 }
 
-impl TransactionSink for OpenTables {
+/// For the log before the start.
+impl TransactionSink for Inherited {
+    /// They may have been dropped in it.
+    fn gap(&mut self) {
+        self.sessions.clear();
+    }
+
     fn rows(&mut self, _: &mut dyn Rows) -> Result<()> {
         Ok(())
     }
 
     fn query(&mut self, query: &Query) -> Result<()> {
-        if self.may_concern(query) {
+        if query.is_thread_specific || !self.models.is_empty() || self.sessions.contains_key(&session_of(query)) {
             self.take_earlier(query, &sql::classify(query));
         }
         Ok(())
     }
 }
 
-/// The names that a statement changes, and that a temporary table would hide.
-fn written(logged: &Logged) -> Vec<TableName> {
-    match logged {
-        Logged::Dml(dml) => dml.writes.clone(),
-        Logged::Ddl(ddl) => match &ddl.action {
-            Action::Alter { table, .. } | Action::Truncate(table) => vec![table.clone()],
-            Action::Rename(pairs) => pairs.iter().map(|(from, _)| from.clone()).collect(),
-            _ => Vec::new(),
-        },
+/// MariaDB does not flag the RENAME TABLE of a temporary table. MySQL has no such thing.
+pub fn hides_use(action: &Action, flavor: Flavor) -> bool {
+    flavor == Flavor::MariaDb && matches!(action, Action::Rename(_))
+}
+
+/// The names that a DDL changes, and that a temporary table would hide.
+pub fn redefined(action: &Action) -> Vec<TableName> {
+    match action {
+        Action::Alter { table, .. } | Action::Truncate(table) => vec![table.clone()],
+        Action::Rename(pairs) => pairs.iter().map(|(from, _)| from.clone()).collect(),
         _ => Vec::new(),
     }
 }
 
-fn empties(logged: &Logged) -> bool {
+fn written(logged: &Logged) -> Vec<TableName> {
     match logged {
+        Logged::Dml(dml) => dml.writes.clone(),
+        Logged::Ddl(ddl) => redefined(&ddl.action),
+        _ => Vec::new(),
+    }
+}
+
+fn read(logged: &Logged) -> Vec<TableName> {
+    match logged {
+        Logged::Dml(dml) | Logged::CreateSelect(_, dml) | Logged::CreateTemporary { dml, .. } => dml.reads.clone(),
+        Logged::Ddl(ddl) => ddl.reads(),
+        _ => Vec::new(),
+    }
+}
+
+fn runs_on_rows(logged: &Logged) -> bool {
+    matches!(logged, Logged::Dml(_) | Logged::CreateSelect(..) | Logged::CreateTemporary { is_filled: true, .. })
+}
+
+fn empties(query: &Query, logged: &Logged) -> bool {
+    match logged {
+        _ if query.is_undone => false,
         Logged::Dml(dml) => {
             dml.is_sweeping && dml.verbs.deletes && dml.inexact.is_none() && dml.writes.len() + dml.reads.len() == 1
         }
@@ -177,35 +238,12 @@ fn empties(logged: &Logged) -> bool {
     }
 }
 
-/// Refuses the selected statements and steps that have a lack. `field` is the request's that names the start.
-pub fn check(slices: &[Slice], field: &str, findings: &mut Findings<'_>) {
-    for slice in slices {
-        let of_steps = slice.steps.iter().filter(|step| step.runs()).map(|step| (&step.transaction, &step.lack));
-        let of_steps = of_steps.filter_map(|(transaction, lack)| Some((transaction, lack.as_ref()?)));
-        let of_statements = slice.statements.values().flat_map(|all| &all.lack).map(|(first, lack)| (first, lack));
-        for (transaction, lack) in of_steps.chain(of_statements) {
-            let error = lack.error(transaction).in_field(field);
-            if lack.lacks_only_rows {
-                findings.guard(Guard::TemporaryRows.of(&lack.table), error);
-            } else {
-                findings.refuse(error);
-            }
-        }
-    }
+/// From the first parenthesis on, so that IF NOT EXISTS makes no difference.
+fn definition_hash(create: &Query) -> u64 {
+    let text = create.bare_sql();
+    xxh3_64(&text[memchr::memchr(b'(', text).unwrap_or(0)..])
 }
 
-impl Lack {
-    fn error(&self, transaction: &Transaction) -> Error {
-        let state = if self.lacks_only_rows { "that may have had rows" } else { "that was open" };
-        let cause = format!(
-            "{} uses {}, a temporary table {state} when the backup was taken, and that no backup holds",
-            describe(transaction),
-            self.table
-        );
-        Error::new(Code::BackupUnusable, cause, "Start from an older backup, or take a new one.").with_remedy(remedy(
-            "To stop before it",
-            "before",
-            transaction,
-        ))
-    }
+fn session_of(query: &Query) -> SessionId {
+    (query.server_id, query.thread)
 }

@@ -7,8 +7,9 @@ use std::collections::BTreeSet;
 
 use crate::model::TableName;
 use crate::model::binlog::Query;
+use crate::replay::binlog::lack::{Lack, Lacks, Part};
 use crate::replay::binlog::statement::Reach;
-use crate::sql::{self, Logged};
+use crate::sql::Logged;
 
 const REMEMBERED: usize = 4096;
 
@@ -20,7 +21,7 @@ pub struct Sessions {
     /// The tables that a session's flagged statements name, and that are taken for real ones.
     suspects: BTreeSet<(u32, TableName)>,
     /// Those of them that the session has then dropped as temporary.
-    pub shadowed: BTreeSet<TableName>,
+    shadowed: BTreeSet<TableName>,
 }
 
 /// What the log shows of why a statement is flagged, from the most to the least.
@@ -34,18 +35,31 @@ pub enum Reason {
     Unknown,
 }
 
+/// What a DDL may have used of its session.
+#[derive(Clone, Debug, Default)]
+pub struct SessionUse {
+    /// The tables in it that are taken for real ones, if they need not be.
+    pub suspects: Vec<TableName>,
+    pub reason: Reason,
+    pub lacks: Lacks,
+}
+
 impl Sessions {
+    /// Those of a flagged statement's tables that a later DROP has shown to be temporary.
+    pub fn shadowed<'a>(&self, names: impl Iterator<Item = &'a TableName>) -> Lacks {
+        names
+            .filter(|name| self.shadowed.contains(&name.to_lowercase()))
+            .map(|name| Lack { table: name.clone(), part: Part::Table, is_named: true })
+            .collect()
+    }
+
     /// Takes a flagged statement.
     pub fn reason(&mut self, session: u32, reach: &Reach) -> Reason {
         for name in &reach.temporary_writes {
             self.suspects.remove(&(session, name.clone()));
         }
         let real = reach.names().map(TableName::to_lowercase).filter(|name| !reach.temporary_writes.contains(name));
-        self.suspects.extend(real.map(|name| (session, name)));
-        // The sessions from before the start have the lowest ids.
-        while self.suspects.len() > REMEMBERED {
-            self.suspects.pop_last();
-        }
+        self.suspect(session, real);
         let asks_for_its_id = reach.calls.iter().any(|call| call.table == "connection_id");
         if !asks_for_its_id && reach.temporary_writes.is_empty() && reach.temporary_reads.is_empty() {
             return if self.with_reason.contains(&session) { Reason::Possible } else { Reason::Unknown };
@@ -57,11 +71,18 @@ impl Sessions {
         Reason::Own
     }
 
+    pub fn suspect(&mut self, session: u32, names: impl Iterator<Item = TableName>) {
+        self.suspects.extend(names.map(|name| (session, name)));
+        // The sessions from before the start have the lowest ids.
+        while self.suspects.len() > REMEMBERED {
+            self.suspects.pop_last();
+        }
+    }
+
     /// Takes every statement.
-    pub fn note_drop(&mut self, query: &Query) {
+    pub fn note_drop(&mut self, query: &Query, logged: &Logged) {
         if query.is_thread_specific
-            && !self.suspects.is_empty()
-            && let Logged::DropTemporary(names) = sql::classify(query)
+            && let Logged::DropTemporary(names) = logged
         {
             let suspects = names.iter().filter_map(|name| self.suspects.take(&(query.thread, name.to_lowercase())));
             self.shadowed.extend(suspects.map(|(_, name)| name));

@@ -53,10 +53,11 @@ impl Events {
                     }
                     let unpacked = unpacked_size(format, &header, body);
                     if unpacked > USUAL_RECORD_BYTES {
-                        *room = None;
-                        if !self.skims {
-                            *room = self.resources.room_for_record(AN_EVENT, unpacked)?;
+                        if self.skims {
+                            return skimmed(&header).map_or(Ok(()), |header| each(&header, body));
                         }
+                        *room = None;
+                        *room = self.resources.room_for_record(AN_EVENT, unpacked)?;
                         if room.is_none() {
                             return Ok(());
                         }
@@ -77,16 +78,16 @@ impl Events {
         [trailer, file_trailer]: [usize; 2],
         each: &mut Each<'_>,
     ) -> Result<bool> {
-        let is_skimmed = self.skims && u64::from(header.size) > USUAL_RECORD_BYTES;
-        if is_skimmed && header.kind != kind::QUERY {
-            return discard(input, header.size as usize).map(|()| true);
+        let shown = match header.kind {
+            _ if self.skims && u64::from(header.size) > USUAL_RECORD_BYTES => skimmed(header),
+            kind::ANNOTATE_ROWS | kind::ROWS_QUERY if self.shows_statements => Some(*header),
+            _ => return Ok(false),
+        };
+        if let Some(shown) = shown {
+            let end = (header.size as usize).saturating_sub(trailer).min(SHOWN_STATEMENT);
+            let start = input.peek(end)?.get(HEADER..end).ok_or_else(cut)?;
+            each(&Header { size: (end + file_trailer) as u32, ..shown }, start)?;
         }
-        if !(is_skimmed || self.shows_statements && matches!(header.kind, kind::ANNOTATE_ROWS | kind::ROWS_QUERY)) {
-            return Ok(false);
-        }
-        let end = (header.size as usize).saturating_sub(trailer).min(SHOWN_STATEMENT);
-        let start = input.peek(end)?.get(HEADER..end).ok_or_else(cut)?;
-        each(&Header { size: (end + file_trailer) as u32, ..*header }, start)?;
         discard(input, header.size as usize).map(|()| true)
     }
 
@@ -127,6 +128,11 @@ impl Events {
         self.zstd = zstd.filter(|_| !large);
         Ok(())
     }
+}
+
+/// The header under which a large event is shown, if it is a statement. A packed one keeps its session and has no sense.
+fn skimmed(header: &Header) -> Option<Header> {
+    matches!(header.kind, kind::QUERY | kind::QUERY_COMPRESSED).then_some(Header { kind: kind::QUERY, ..*header })
 }
 
 fn next_header(input: &mut impl Input) -> Result<Option<Header>> {

@@ -146,6 +146,17 @@ fn damage_and_large_events_in_the_earlier_log_hide_nothing_after_them() {
 }
 
 #[test]
+fn a_large_compressed_statement_may_have_filled_it() {
+    on_only(Flavour::MariaDb, TABLE, |stage| {
+        let long = format!("INSERT INTO kept VALUES (LENGTH('{}'))", "a".repeat(2 << 20));
+        let (mut db, start) = opened(stage, &format!("SET GLOBAL log_bin_compress = 1; {CREATE}; {long}"));
+        db.exec(&format!("{CREATE}; {USE}"));
+
+        stage.apply_from(&start).run().assert_refused(&["shop.kept, a temporary table that may have had rows"]);
+    });
+}
+
+#[test]
 fn a_rolled_back_delete_empties_nothing_and_an_override_covers_one_table() {
     const SECOND: &str = "CREATE TEMPORARY TABLE IF NOT EXISTS second (id INT)";
     // MySQL allows nothing here that would get a rollback logged.

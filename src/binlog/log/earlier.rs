@@ -10,7 +10,7 @@ use crate::binlog::file_reader::FileReader;
 use crate::binlog::file_set::FileSet;
 use crate::binlog::history_reader::HistoryReader;
 use crate::binlog::locate;
-use crate::error::{Class, Code, Result};
+use crate::error::{Class, Code, Error, Result};
 use crate::model::binlog::{Clock, CommitTime, Cursor, TransactionSink, is_flaw};
 
 /// Enough to outvote a session that has set its own clock.
@@ -88,7 +88,7 @@ pub fn visit(file_set: &Arc<FileSet>, place: Place, bytes: u64, sink: &mut dyn T
     let mut file = first_file(file_set, place, bytes)?;
     while file <= place.file {
         match visit_from(file_set, &mut file, place, sink) {
-            Err(error) if error.code.class() == Class::Refusal => sink.gap(),
+            Err(error) if is_lasting(&error) => sink.gap(),
             visited => return visited,
         }
         file += 1;
@@ -123,7 +123,7 @@ fn first_file(file_set: &FileSet, place: Place, bytes: u64) -> Result<usize> {
         && file > file_set.epoch_of(file).files.start
         && file_set.files[file - 1].number + 1 == file_set.files[file].number
         && match file_set.file_header(file) {
-            Err(error) if error.code.class() == Class::Refusal => false,
+            Err(error) if is_lasting(&error) => false,
             read => read?.is_some_and(|file_header| !file_header.restarted),
         }
     {
@@ -131,4 +131,9 @@ fn first_file(file_set: &FileSet, place: Place, bytes: u64) -> Result<usize> {
         covered += file_set.files[file].size;
     }
     Ok(file)
+}
+
+/// Whether another try would not read the file either. One that has changed has been purged meanwhile.
+fn is_lasting(error: &Error) -> bool {
+    error.code.class() == Class::Refusal || error.code == Code::LogChanged
 }

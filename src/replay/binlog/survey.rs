@@ -20,6 +20,9 @@ use crate::sql::{self, Action, Clause};
 use crate::target::Spelling;
 use crate::target::objects::ForeignKey;
 
+/// For these a server may flag a program's statement as one that depends on its session.
+const FLAGGED_WORDS: [&str; 5] = ["connection_id", "temporary table", "drop", "delete", "replace table"];
+
 /// What a backup defines, spelled as the target would.
 #[derive(Default)]
 pub struct Base {
@@ -81,13 +84,17 @@ pub fn survey(replay: &Replay, base: &Base, spelling: Spelling) -> Result<LogSur
     };
     let is_thread_specific = |query: &Query| {
         let sql = query.sql.to_ascii_lowercase();
-        ["connection_id", "temporary table"].iter().any(|word| memchr::memmem::find(&sql, word.as_bytes()).is_some())
+        FLAGGED_WORDS.iter().any(|word| memchr::memmem::find(&sql, word.as_bytes()).is_some())
+    };
+    let is_program = |step: &&BinlogStep| {
+        matches!(step.object, Object::Trigger { .. } | Object::Program { .. })
+            || matches!(step.action(), Some(Action::CreateView { .. }))
     };
     let mut definitions = base
         .programs
         .iter()
         .map(|(query, _)| query)
-        .chain(scan.slices.iter().flat_map(|slice| &slice.steps).map(|step| &step.query));
+        .chain(scan.slices.iter().flat_map(|slice| &slice.steps).filter(is_program).map(|step| &step.query));
     let programs_may_explain = definitions.any(is_thread_specific);
     let unexplained = |transaction| lack::refusal(transaction, "a temporary table that was open", "backup");
     for slice in &scan.slices {

@@ -3,9 +3,9 @@
 use redoubt_kit::source::Source;
 use redoubt_kit::{Flavour, scratch_dir};
 
-use super::{Site, on_each, whole_state};
+use super::{Site, on_each, relay, whole_state};
 use crate::redoubt;
-use crate::stage::{file_uri, session};
+use crate::stage::{Borrowed, file_uri, session, wait_for_relay};
 
 const TABLE: &str = "CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1), (2)";
 
@@ -78,6 +78,49 @@ fn rows_that_a_temporary_table_had_during_a_backup_send_the_restore_to_an_older_
         db.exec(&format!("{CREATE}; INSERT INTO kept VALUES (4); INSERT INTO t SELECT id FROM kept"));
         assert!(site.assert_restores(&[]).mentions("may have had rows"));
     });
+}
+
+#[test]
+fn statements_that_a_server_flags_for_other_reasons_do_not_spoil_a_backup() {
+    const REBUILD: &str = "CREATE PROCEDURE rebuild() BEGIN DROP TABLE IF EXISTS old; CREATE TABLE new LIKE t;
+        INSERT INTO new SELECT * FROM t; TRUNCATE u; RENAME TABLE t TO old, new TO t; END";
+    let cases: [&[&str]; 3] = [
+        &["DELETE t FROM t JOIN u USING (id)"],
+        &["DELETE FROM t WHERE id IN (SELECT id FROM u)"],
+        &[REBUILD, "CALL rebuild()"],
+    ];
+    for case in cases {
+        on_each(&format!("{TABLE}; CREATE TABLE u (id INT PRIMARY KEY); INSERT INTO u VALUES (1)"), |site| {
+            site.backup();
+            site.write(&[&["SET binlog_format = STATEMENT"], case].concat());
+            site.assert_restores(&[]);
+        });
+    }
+}
+
+#[test]
+fn without_the_earlier_log_a_flag_that_nothing_explains_rules_a_backup_out() {
+    for later in ["UPDATE t SET id = id + 10", "TRUNCATE t"] {
+        for flavour in Flavour::private() {
+            let (source, dir) = (Borrowed::new(flavour), scratch_dir());
+            source.exec(&format!("CREATE DATABASE shop; USE shop; {TABLE}"));
+            let mut db = session(&source);
+            db.exec("SET binlog_format = STATEMENT; CREATE TEMPORARY TABLE t (id INT); INSERT INTO t VALUES (1)");
+            source.purge_before(&source.flush().file);
+            let (mut relay, storage) = (relay(&source, dir.path(), &[]), file_uri(dir.path()));
+            redoubt()
+                .command(["backup", "--source-uri", &source.uri_with(""), "--storage", &storage])
+                .run()
+                .assert_success();
+            db.exec(later);
+            wait_for_relay(&mut relay, dir.path(), &source);
+
+            redoubt()
+                .command(["readiness", "--storage", &storage])
+                .run()
+                .assert_refused(&["a temporary table that was open"]);
+        }
+    }
 }
 
 #[test]

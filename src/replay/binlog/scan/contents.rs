@@ -116,6 +116,9 @@ impl TransactionContents {
         let own = || Reach { writes: redefined(&ddl.action), ..Reach::default() };
         let reach = source.map_or_else(own, |source| source.reach.clone());
         let mut found = SessionUse::default();
+        if query.is_thread_specific && redefined(&ddl.action).is_empty() {
+            self.sessions.note_reason(query.thread);
+        }
         if query.is_thread_specific && reach.names().next().is_some() {
             found.suspects.extend(reach.names().cloned());
             found.reason = self.sessions.reason(query.thread, &reach);

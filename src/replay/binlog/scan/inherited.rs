@@ -27,9 +27,9 @@ pub struct Inherited {
     start: Option<Point>,
     spelling: Spelling,
     sessions: BTreeMap<SessionId, BTreeMap<TableName, OpenTable>>,
-    /// The models of all the tables that the earlier log has shown.
-    models: BTreeSet<TableName>,
-    /// The tables that the range's DDLs have named so far.
+    /// Some table has had models, so every DDL matters.
+    has_models: bool,
+    /// What the range's DDLs have named while the earlier log was unread.
     changed: BTreeSet<TableName>,
 }
 
@@ -57,8 +57,8 @@ impl OpenTable {
 
 impl Inherited {
     pub fn new(binlog: Arc<dyn Binlog>, start: Point, spelling: Spelling) -> Self {
-        let (sessions, models, changed) = Default::default();
-        Self { binlog, start: Some(start), spelling, sessions, models, changed }
+        let (sessions, has_models, changed) = Default::default();
+        Self { binlog, start: Some(start), spelling, sessions, has_models, changed }
     }
 
     /// Takes each statement of the range in turn. `None` if it has nothing to be replayed for: it only empties a table
@@ -66,16 +66,20 @@ impl Inherited {
     pub fn take(&mut self, query: &Query, logged: &Logged) -> Result<Option<Lacks>> {
         let action = if let Logged::Ddl(ddl) = logged { Some(&ddl.action) } else { None };
         let may_use_one = match action {
-            // A server flags every DROP TABLE, and logs that of a temporary table apart.
-            Some(Action::DropTables(_)) => false,
+            // A server flags these whatever they drop, and logs the DROP of a temporary table apart.
+            Some(Action::DropTables(_) | Action::DropSchema(_)) => false,
             Some(action) if hides_use(action, self.binlog.flavor()) => true,
             _ => query.is_thread_specific,
         };
         if let Some(start) = self.start.take_if(|_| may_use_one) {
             self.binlog.clone().visit_before(&start, LOOK_BACK_BYTES, self)?;
+            std::mem::take(&mut self.changed).iter().for_each(|name| self.change_model(name));
         }
         let lacks = if may_use_one { self.take_later(query, logged) } else { Lacks::new() };
-        self.changed.extend(self.changed_by(logged));
+        match self.start {
+            Some(_) => self.changed.extend(self.changed_by(logged)),
+            None => self.changed_by(logged).iter().for_each(|name| self.change_model(name)),
+        }
         let is_void = matches!(action, Some(Action::Truncate(_))) && lacks.iter().any(|lack| lack.part == Part::Table);
         Ok((!is_void).then_some(lacks))
     }
@@ -91,18 +95,20 @@ impl Inherited {
         }
     }
 
+    fn change_model(&mut self, name: &TableName) {
+        let all = self.sessions.values_mut().flat_map(BTreeMap::values_mut);
+        all.for_each(|table| table.is_redefined |= !table.is_on_target && table.models.contains(name));
+    }
+
     fn take_earlier(&mut self, query: &Query, logged: &Logged) {
-        for name in self.changed_by(logged).iter().filter(|name| self.models.contains(name)) {
-            let all = self.sessions.values_mut().flat_map(BTreeMap::values_mut);
-            all.for_each(|table| table.is_redefined |= table.models.contains(name));
-        }
+        self.changed_by(logged).iter().for_each(|name| self.change_model(name));
         let (written, read) = (self.spelled(&written(logged)), self.spelled(&read(logged)));
         let tables = self.sessions.entry(session_of(query)).or_default();
         match logged {
             Logged::CreateTemporary { dml, keeps_existing, is_filled } => {
                 let name = dml.writes.first().map(|name| self.spelling.of(name));
                 if let Some(name) = name.filter(|name| !keeps_existing || !tables.contains_key(name)) {
-                    self.models.extend(read.iter().cloned());
+                    self.has_models |= !read.is_empty();
                     let (definition, rows) = (definition_hash(query), is_filled.then_some(Part::Rows));
                     tables.insert(name, OpenTable { definition, models: read, rows, ..OpenTable::default() });
                 }
@@ -149,8 +155,7 @@ impl Inherited {
                 tables.remove(&name);
             } else if let Some(table) = tables.get_mut(&name).filter(|table| !table.is_on_target) {
                 table.is_on_target = true;
-                table.is_redefined |= table.definition != definition_hash(query)
-                    || table.models.iter().any(|model| self.changed.contains(model));
+                table.is_redefined |= table.definition != definition_hash(query);
                 table.rows = is_filled.then_some(Part::Rows).or(table.rows);
             }
         }
@@ -186,7 +191,7 @@ impl TransactionSink for Inherited {
     }
 
     fn query(&mut self, query: &Query) -> Result<()> {
-        if query.is_thread_specific || !self.models.is_empty() || self.sessions.contains_key(&session_of(query)) {
+        if query.is_thread_specific || self.has_models || self.sessions.contains_key(&session_of(query)) {
             self.take_earlier(query, &sql::classify(query));
         }
         Ok(())

@@ -1,7 +1,7 @@
 //! Looks for statements that use a temporary table which was open before the start, and which no backup holds.
 //!
-//! A server flags a statement that uses a temporary table or its session's id, but does not say which. MariaDB also flags
-//! all that follows such a statement within one CALL.
+//! A server flags a statement that uses a temporary table or its session's id, but does not say which. It also flags a DDL
+//! that drops a table, a DELETE that it runs as a join, and all that follows any of these within one CALL.
 
 use std::collections::BTreeSet;
 
@@ -30,7 +30,7 @@ pub enum Reason {
     /// It has one of its own, or is not flagged.
     #[default]
     Own,
-    /// It may belong to one CALL with an earlier statement that had one. Or it creates a table unless that is there.
+    /// It may belong to one CALL with an earlier statement that had one. Or it deletes, or creates a table unless that is there.
     Possible,
     Unknown,
 }
@@ -61,14 +61,22 @@ impl Sessions {
         let real = reach.names().map(TableName::to_lowercase).filter(|name| !reach.temporary_writes.contains(name));
         self.suspect(session, real);
         let asks_for_its_id = reach.calls.iter().any(|call| call.table == "connection_id");
-        if !asks_for_its_id && reach.temporary_writes.is_empty() && reach.temporary_reads.is_empty() {
-            return if self.with_reason.contains(&session) { Reason::Possible } else { Reason::Unknown };
+        let is_own = asks_for_its_id || !reach.temporary_writes.is_empty() || !reach.temporary_reads.is_empty();
+        if is_own || reach.verbs.deletes && !reach.verbs.inserts {
+            self.note_reason(session);
         }
+        match self.with_reason.contains(&session) {
+            _ if is_own => Reason::Own,
+            true => Reason::Possible,
+            false => Reason::Unknown,
+        }
+    }
+
+    pub fn note_reason(&mut self, session: u32) {
         if self.with_reason.len() == REMEMBERED {
             self.with_reason.pop_first();
         }
         self.with_reason.insert(session);
-        Reason::Own
     }
 
     pub fn suspect(&mut self, session: u32, names: impl Iterator<Item = TableName>) {

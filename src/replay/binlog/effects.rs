@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use super::lack::{Lack, Part};
+use super::lack::{Lack, Missing};
 use super::lineage::Lineage;
 use super::origin::Opening;
 use super::slice::{Slice, Usage};
@@ -159,7 +159,7 @@ impl StoredPrograms {
         let counts = |lack: &Lack, effects: &Effects| {
             let name = lack.table.to_lowercase();
             (lack.is_named || effects.temporaries.contains(&name))
-                && (lack.part != Part::RowsOfPrograms || of_programs.contains(&name))
+                && (lack.missing != Missing::RowsOfPrograms || of_programs.contains(&name))
         };
         for slice in slices.iter_mut() {
             for step in &mut slice.steps {

@@ -15,7 +15,7 @@ use crate::replay::job::Findings;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Lack {
     pub table: TableName,
-    pub part: Part,
+    pub missing: Missing,
     /// Otherwise it is only open in the statement's session, and counts if a program that is set off names it.
     pub is_named: bool,
 }
@@ -24,7 +24,7 @@ pub type Lacks = BTreeSet<Lack>;
 
 /// What the target would lack. For all but the first, the range has created the table again by IF NOT EXISTS.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Part {
+pub enum Missing {
     Table,
     Definition,
     Rows,
@@ -39,14 +39,14 @@ pub fn check(slices: &[Slice], field: &str, findings: &mut Findings<'_>) {
         let of_steps = steps.flat_map(|step| step.session_use.lacks.iter().map(|lack| (lack, &step.transaction)));
         let mut all = Vec::from_iter(of_steps.chain(slice.statements.values().flat_map(|all| &all.lacks)));
         all.sort_by_key(|(_, first)| (&first.file.directory, &first.file.name, first.bytes.start));
-        for (Lack { table, part, .. }, transaction) in all {
-            let state = match part {
-                Part::Table => "was open",
-                Part::Definition => "may have had another definition",
-                Part::Rows | Part::RowsOfPrograms => "may have had rows",
+        for (Lack { table, missing, .. }, transaction) in all {
+            let state = match missing {
+                Missing::Table => "was open",
+                Missing::Definition => "may have had another definition",
+                Missing::Rows | Missing::RowsOfPrograms => "may have had rows",
             };
             let error = refusal(transaction, format_args!("{table}, a temporary table that {state}"), field);
-            if *part == Part::Table {
+            if *missing == Missing::Table {
                 findings.refuse(error);
             } else {
                 findings.guard(Guard::TemporaryTable.of(table), error);

@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::error::Result;
 use crate::model::binlog::{Binlog, Point, Query, Rows, TransactionSink};
 use crate::model::{Flavor, TableName};
-use crate::replay::binlog::lack::{Lack, Lacks, Part};
+use crate::replay::binlog::lack::{Lack, Lacks, Missing};
 use crate::replay::preflight::triggers::renames;
 use crate::sql::{self, Action, Logged};
 use crate::target::Spelling;
@@ -41,15 +41,15 @@ struct OpenTable {
     /// The same CREATE may no longer give the same table.
     is_redefined: bool,
     /// What it may hold from before the start.
-    rows: Option<Part>,
+    rows: Option<Missing>,
     is_on_target: bool,
 }
 
 impl OpenTable {
-    fn lack(&self) -> Option<Part> {
+    fn lack(&self) -> Option<Missing> {
         match self {
-            Self { is_on_target: false, .. } => Some(Part::Table),
-            Self { is_redefined: true, .. } => Some(Part::Definition),
+            Self { is_on_target: false, .. } => Some(Missing::Table),
+            Self { is_redefined: true, .. } => Some(Missing::Definition),
             _ => self.rows,
         }
     }
@@ -80,7 +80,8 @@ impl Inherited {
             Some(_) => self.changed.extend(self.changed_by(logged)),
             None => self.changed_by(logged).iter().for_each(|name| self.change_model(name)),
         }
-        let is_void = matches!(action, Some(Action::Truncate(_))) && lacks.iter().any(|lack| lack.part == Part::Table);
+        let is_void =
+            matches!(action, Some(Action::Truncate(_))) && lacks.iter().any(|lack| lack.missing == Missing::Table);
         Ok((!is_void).then_some(lacks))
     }
 
@@ -109,25 +110,25 @@ impl Inherited {
                 let name = dml.writes.first().map(|name| self.spelling.of(name));
                 if let Some(name) = name.filter(|name| !keeps_existing || !tables.contains_key(name)) {
                     self.has_models |= !read.is_empty();
-                    let (definition, rows) = (definition_hash(query), is_filled.then_some(Part::Rows));
+                    let (definition, rows) = (definition_hash(query), is_filled.then_some(Missing::Rows));
                     tables.insert(name, OpenTable { definition, models: read, rows, ..OpenTable::default() });
                 }
             }
             Logged::Unknown(_) if query.is_thread_specific => {
-                tables.values_mut().for_each(|table| table.rows = Some(Part::Rows));
+                tables.values_mut().for_each(|table| table.rows = Some(Missing::Rows));
             }
             _ => {
                 let sets_off_programs = matches!(logged, Logged::Dml(dml) if query.is_thread_specific
                     && (!dml.calls.is_empty() || written.iter().any(|name| !tables.contains_key(name))));
                 for (name, table) in tables {
                     if !written.contains(name) {
-                        table.rows = table.rows.or(sets_off_programs.then_some(Part::RowsOfPrograms));
+                        table.rows = table.rows.or(sets_off_programs.then_some(Missing::RowsOfPrograms));
                     } else if let Logged::Ddl(ddl) = logged
                         && !empties(query, logged)
                     {
                         table.is_redefined |= matches!(ddl.action, Action::Alter { .. });
                     } else {
-                        table.rows = (!empties(query, logged)).then_some(Part::Rows);
+                        table.rows = (!empties(query, logged)).then_some(Missing::Rows);
                     }
                 }
             }
@@ -146,7 +147,11 @@ impl Inherited {
                 table.rows = None;
             }
             let counts = if is_emptied { !table.is_on_target } else { is_named || runs_on_rows(logged) };
-            lacks.extend(table.lack().filter(|_| counts).map(|part| Lack { table: name.clone(), part, is_named }));
+            lacks.extend(table.lack().filter(|_| counts).map(|missing| Lack {
+                table: name.clone(),
+                missing,
+                is_named,
+            }));
         }
         if let Logged::CreateTemporary { dml, keeps_existing, is_filled } = logged
             && let Some(name) = dml.writes.first().map(|name| self.spelling.of(name))
@@ -156,7 +161,7 @@ impl Inherited {
             } else if let Some(table) = tables.get_mut(&name).filter(|table| !table.is_on_target) {
                 table.is_on_target = true;
                 table.is_redefined |= table.definition != definition_hash(query);
-                table.rows = is_filled.then_some(Part::Rows).or(table.rows);
+                table.rows = is_filled.then_some(Missing::Rows).or(table.rows);
             }
         }
         self.follow_names(query, logged);

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use crate::model::TableName;
 use crate::model::binlog::Query;
-use crate::replay::binlog::lack::{Lack, Lacks, Part};
+use crate::replay::binlog::lack::{Lack, Lacks, Missing};
 use crate::replay::binlog::statement::Reach;
 use crate::sql::Logged;
 
@@ -49,7 +49,7 @@ impl Sessions {
     pub fn shadowed<'a>(&self, names: impl Iterator<Item = &'a TableName>) -> Lacks {
         names
             .filter(|name| self.shadowed.contains(&name.to_lowercase()))
-            .map(|name| Lack { table: name.clone(), part: Part::Table, is_named: true })
+            .map(|name| Lack { table: name.clone(), missing: Missing::Table, is_named: true })
             .collect()
     }
 

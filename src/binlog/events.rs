@@ -130,7 +130,8 @@ impl Events {
     }
 }
 
-/// The header under which a large event is shown, if it is a statement. A packed one keeps its session and has no sense.
+/// The header under which a large event is shown, if it is a statement. A compressed one is not unpacked: its session can
+/// be read, and its text is taken for an unknown statement.
 fn skimmed(header: &Header) -> Option<Header> {
     matches!(header.kind, kind::QUERY | kind::QUERY_COMPRESSED).then_some(Header { kind: kind::QUERY, ..*header })
 }

@@ -36,10 +36,9 @@ pub struct Earlier {
 impl Earlier {
     /// `None` if the server's files hold none, or those that do are missing or damaged.
     pub fn before(file_set: &Arc<FileSet>, place: Place) -> Result<Option<Self>> {
-        let first = file_set.epoch_of(place.file).files.start;
-        for file in (first..=place.file).rev() {
+        for file in (0..=place.file).rev() {
             match Self::in_file(file_set, file, if file == place.file { place.offset } else { u64::MAX }) {
-                Ok(None) if file > first && file_set.files[file - 1].number + 1 == file_set.files[file].number => {}
+                Ok(None) if has_predecessor(file_set, file) => {}
                 // A damaged file matters only to a job that needs its transactions.
                 Err(error) if is_flaw(&error) => break,
                 outcome => return outcome,
@@ -120,8 +119,7 @@ fn visit_from(file_set: &Arc<FileSet>, file: &mut usize, place: Place, sink: &mu
 fn first_file(file_set: &FileSet, place: Place, bytes: u64) -> Result<usize> {
     let (mut file, mut covered) = (place.file, place.offset);
     while covered < bytes
-        && file > file_set.epoch_of(file).files.start
-        && file_set.files[file - 1].number + 1 == file_set.files[file].number
+        && has_predecessor(file_set, file)
         && match file_set.file_header(file) {
             Err(error) if is_lasting(&error) => false,
             read => read?.is_some_and(|file_header| !file_header.restarted),
@@ -131,6 +129,11 @@ fn first_file(file_set: &FileSet, place: Place, bytes: u64) -> Result<usize> {
         covered += file_set.files[file].size;
     }
     Ok(file)
+}
+
+/// Whether the set has the file that the same server wrote just before this one.
+fn has_predecessor(file_set: &FileSet, file: usize) -> bool {
+    file > file_set.epoch_of(file).files.start && file_set.files[file - 1].number + 1 == file_set.files[file].number
 }
 
 /// Whether another try would not read the file either. One that has changed has been purged meanwhile.

@@ -121,14 +121,13 @@ impl Inherited {
                 let sets_off_programs = matches!(logged, Logged::Dml(dml) if query.is_thread_specific
                     && (!dml.calls.is_empty() || written.iter().any(|name| !tables.contains_key(name))));
                 for (name, table) in tables {
-                    if !written.contains(name) {
-                        table.rows = table.rows.or(sets_off_programs.then_some(Missing::RowsOfPrograms));
-                    } else if let Logged::Ddl(ddl) = logged
-                        && !empties(query, logged)
-                    {
-                        table.is_redefined |= matches!(ddl.action, Action::Alter { .. });
-                    } else {
-                        table.rows = (!empties(query, logged)).then_some(Missing::Rows);
+                    match logged {
+                        _ if !written.contains(name) => {
+                            table.rows = table.rows.or(sets_off_programs.then_some(Missing::RowsOfPrograms));
+                        }
+                        _ if empties(query, logged) => table.rows = None,
+                        Logged::Ddl(ddl) => table.is_redefined |= matches!(ddl.action, Action::Alter { .. }),
+                        _ => table.rows = Some(Missing::Rows),
                     }
                 }
             }
